@@ -1,0 +1,1 @@
+"""The `sddenet` command: parse, call the library, report."""

@@ -1,0 +1,324 @@
+"""Machine code for `primitives`, apart from the matrix product."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+from llvmlite import ir
+from numba.core import cgutils, types
+from numba.core.imputils import RefType, iternext_impl
+from numba.extending import lower_builtin, models, register_model
+
+from .. import primitives as p
+from .lanes import (
+    INT32,
+    INT64,
+    LanesType,
+    RecordPointer,
+    RowsType,
+    as_lanes,
+    call,
+    defines,
+    lanes_among,
+    llvm_unary,
+    on_gpu,
+    same_type,
+    splat,
+)
+
+
+def _special(builder: Any, name: str) -> Any:
+    return builder.zext(call(builder, f"llvm.nvvm.read.ptx.sreg.{name}", INT32), INT64)
+
+
+def _each_lane(builder: Any, source: Any, result: LanesType, compute: Callable[[Any], Any]) -> Any:
+    if result.width == 1:
+        return compute(source)
+    out = ir.Constant(result.llvm, ir.Undefined)
+    for lane in range(result.width):
+        out = builder.insert_element(out, compute(builder.extract_element(source, INT32(lane))), INT32(lane))
+    return out
+
+
+def _on_x86(builder: Any) -> bool:
+    return bool(builder.module.triple.startswith("x86"))
+
+
+# Threads and memory
+
+
+class _FeaturesType(types.SimpleIteratorType):
+    """A strided count. Numba's `range` would divide, in 64 bits, to find its length."""
+
+    def __init__(self) -> None:
+        super().__init__("features", types.int64)
+
+
+@register_model(_FeaturesType)
+class _FeaturesModel(models.StructModel):
+    def __init__(self, manager: Any, kind: Any) -> None:
+        super().__init__(manager, kind, [("next", types.EphemeralPointer(types.int64)), ("stop", types.int64)])
+
+
+@defines(p.features, lambda count: _FeaturesType())
+def _features(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+    state = context.make_helper(builder, signature.return_type)
+    state.next = cgutils.alloca_once_value(builder, _special(builder, "tid.y") if on_gpu(builder) else INT64(0))
+    state.stop = context.cast(builder, args[0], signature.args[0], types.int64)
+    return state._getvalue()
+
+
+@iternext_impl(RefType.UNTRACKED)
+def _advance(context: Any, builder: Any, signature: Any, args: Any, result: Any) -> None:
+    state = context.make_helper(builder, signature.args[0], args[0])
+    index = builder.load(state.next)
+    result.set_valid(builder.icmp_signed("<", index, state.stop))
+    result.yield_(index)
+    builder.store(builder.add(index, _special(builder, "ntid.y") if on_gpu(builder) else INT64(1)), state.next)
+
+
+@lower_builtin("iternext", _FeaturesType)
+def _iternext(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+    """numba-cuda takes only lowerings that are defined outside Numba, which `_advance` is not."""
+    return _advance(context, builder, signature, args)
+
+
+@defines(p.sync, lambda: types.none)
+def _sync(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+    if on_gpu(builder):
+        call(builder, "llvm.nvvm.barrier0", ir.VoidType())
+    return context.get_dummy_value()
+
+
+@defines(p.tile_width, lambda rows: types.int64)
+def _tile_width(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+    return INT64(signature.args[0].stride)
+
+
+@defines(p.path_in_tile, lambda rows: rows.lanes.of("uint32"))
+def _path_in_tile(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+    if on_gpu(builder):
+        return builder.trunc(_special(builder, "tid.x"), INT32)
+    return ir.Constant(signature.return_type.llvm, list(range(signature.return_type.width)))
+
+
+@defines(p.record, lambda ints, kind: RecordPointer(kind.dtype))
+def _record(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+    return builder.bitcast(args[0], context.get_value_type(signature.return_type))
+
+
+@defines(p.gather, lambda shared, index: shared.lanes)
+def _gather(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+    def read(index: Any) -> Any:
+        return builder.load(builder.gep(args[0], [builder.zext(index, INT64)]))
+
+    return _each_lane(builder, args[1], signature.return_type, read)
+
+
+# Arithmetic
+
+
+@defines(p.where, lambda condition, a, b: lanes_among(a, b))
+def _where(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+    a, b = (as_lanes(context, builder, args[i], signature.args[i], signature.return_type) for i in (1, 2))
+    return builder.select(args[0], a, b)
+
+
+@defines(p.like, lambda x, value: lanes_among(x, value))
+def _like(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+    return as_lanes(context, builder, args[1], signature.args[1], signature.return_type)
+
+
+@defines(p.is_single, lambda x: types.boolean)
+def _is_single(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+    return cgutils.true_bit if signature.args[0].element == "float32" else cgutils.false_bit
+
+
+@defines(p.horner, lambda x, coefficients: x)
+def _horner(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+    values = cgutils.unpack_tuple(builder, args[1])
+    total, *rest = (as_lanes(context, builder, v, types.float64, signature.return_type) for v in values[::-1])
+    for coefficient in rest:
+        total = builder.fadd(builder.fmul(total, args[0], flags=("contract",)), coefficient, flags=("contract",))
+    return total
+
+
+llvm_unary(p.sqrt, "sqrt")
+llvm_unary(p.rint, "rint")
+
+
+def _bits(builder: Any, kind: LanesType) -> tuple[Callable[[int], Any], int, int]:
+    """A maker of integer lanes as wide as `kind`, its mantissa length and its exponent bias."""
+    mantissa, bias = (23, 127) if kind.size == 4 else (52, 1023)
+    return lambda value: splat(builder, ir.IntType(8 * kind.size)(value), kind.width), mantissa, bias
+
+
+@defines(p.two_to, same_type)
+def _two_to(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+    kind = signature.return_type
+    integer, mantissa, bias = _bits(builder, kind)
+    # Adding 2**mantissa leaves the biased exponent in the low bits; converting NaN would be undefined.
+    shifted = builder.fadd(args[0], splat(builder, kind.scalar(2.0**mantissa + bias), kind.width))
+    return builder.bitcast(builder.shl(builder.bitcast(shifted, integer(0).type), integer(mantissa)), kind.llvm)
+
+
+@defines(p.exponent, same_type)
+def _exponent(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+    kind = signature.return_type
+    integer, mantissa, bias = _bits(builder, kind)
+    biased = builder.lshr(builder.bitcast(args[0], integer(0).type), integer(mantissa))
+    shifted = builder.bitcast(builder.or_(biased, integer((bias + mantissa) << mantissa)), kind.llvm)
+    return builder.fsub(shifted, splat(builder, kind.scalar(2.0**mantissa + bias), kind.width))
+
+
+@defines(p.to_real, lambda x, word: x)
+def _to_real(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+    return builder.sitofp(args[1], signature.return_type.llvm)
+
+
+def _from_library(name: str) -> None:
+    @defines(getattr(p, name), same_type)
+    def codegen(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        kind = signature.return_type
+        scalar = getattr(types, kind.element)
+        function = context.get_function(getattr(math, name), scalar(scalar))
+        return _each_lane(builder, args[0], kind, lambda x: function(builder, [x]))
+
+
+for _name in "sin", "cos", "tan", "asin", "acos", "atan", "erf", "erfc":
+    _from_library(_name)
+
+
+# GPU only
+
+
+@defines(p.thread_index, lambda: types.int64)
+def _thread_index(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+    return builder.add(builder.mul(_special(builder, "tid.y"), _special(builder, "ntid.x")), _special(builder, "tid.x"))
+
+
+@defines(p.thread_count, lambda: types.int64)
+def _thread_count(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+    return builder.mul(_special(builder, "ntid.x"), _special(builder, "ntid.y"))
+
+
+@defines(p.block_index, lambda: types.int64)
+def _block_index(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+    return _special(builder, "ctaid.x")
+
+
+@defines(p.own_path, lambda rows: rows)
+def _own_path(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+    return builder.gep(args[0], [_special(builder, "tid.x")])
+
+
+@defines(p.path_group, lambda rows, first: RowsType(rows.lanes.element, min(p.GROUP, rows.stride), rows.stride))
+def _path_group(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+    return builder.gep(args[0], [builder.sub(args[1], _special(builder, "tid.x"))])
+
+
+@defines(p.on_chip, lambda rows, offset: rows)
+def _on_chip(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+    memory = builder.module.globals.get("on_chip")
+    if memory is None:  # an external array of no length is the block's dynamic shared memory
+        memory = cgutils.add_global_variable(builder.module, ir.ArrayType(ir.IntType(8), 0), "on_chip", addrspace=3)
+        memory.linkage, memory.align = "external", 16
+    generic = builder.addrspacecast(memory, ir.IntType(8).as_pointer())
+    return builder.gep(builder.bitcast(generic, args[0].type), [args[1]])
+
+
+# CPU only
+
+
+@defines(p.scalars, lambda rows: RowsType(rows.lanes.element, rows.lanes.width, 1))
+def _scalars(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+    return args[0]
+
+
+@defines(p.pointer, lambda address, rows: rows)
+def _pointer(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+    return builder.inttoptr(args[0], args[1].type)
+
+
+class _FunctionType(types.Callable):
+    """The address of a function that takes whatever it is given, in C's way, and returns nothing."""
+
+    def __init__(self) -> None:
+        super().__init__("kernel_function")
+
+    def get_call_type(self, context: Any, args: Any, kws: Any) -> Any:
+        return types.none(*map(types.unliteral, args)).replace(recvr=self)
+
+    def get_call_signatures(self) -> tuple[tuple[()], bool]:
+        return (), True
+
+    def get_impl_key(self, signature: Any) -> type:
+        return _FunctionType
+
+
+@register_model(_FunctionType)
+class _FunctionModel(models.PrimitiveModel):
+    def __init__(self, manager: Any, kind: Any) -> None:
+        super().__init__(manager, kind, INT64)
+
+
+@defines(p.function, lambda address: _FunctionType())
+def _function(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+    return args[0]
+
+
+@lower_builtin(_FunctionType, _FunctionType, types.VarArg(types.Any))
+def _call_function(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+    kind = ir.FunctionType(ir.IntType(8).as_pointer(), [arg.type for arg in args[1:]])
+    builder.call(builder.inttoptr(args[0], kind.as_pointer()), args[1:])
+    return context.get_dummy_value()
+
+
+@defines(p.atomic_add, lambda ints, amount: types.int64)
+def _atomic_add(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+    return builder.atomic_rmw("add", args[0], args[1], "seq_cst")
+
+
+@defines(p.atomic_load, lambda ints: types.int64)
+def _atomic_load(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+    return builder.load_atomic(args[0], "acquire", 8)
+
+
+@defines(p.atomic_store, lambda ints, value: types.none)
+def _atomic_store(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+    builder.atomic_rmw("xchg", args[0], args[1], "seq_cst")
+    return context.get_dummy_value()
+
+
+@defines(p.pause, lambda: types.none)
+def _pause(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+    if _on_x86(builder):
+        call(builder, "llvm.x86.sse2.pause", ir.VoidType())
+    else:
+        call(builder, "llvm.aarch64.hint", ir.VoidType(), INT32(1))
+    return context.get_dummy_value()
+
+
+def _set_mode(builder: Any, mode: Any) -> None:
+    call(builder, "llvm.x86.sse.ldmxcsr", ir.VoidType(), cgutils.alloca_once_value(builder, mode))
+
+
+@defines(p.flush_subnormals, lambda: types.int32)
+def _flush_subnormals(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+    """Adjoints fade into the subnormal range, which many x86 cores handle a hundred times slower."""
+    if not _on_x86(builder):
+        return INT32(0)
+    slot = cgutils.alloca_once(builder, INT32)
+    call(builder, "llvm.x86.sse.stmxcsr", ir.VoidType(), slot)
+    mode = builder.load(slot)
+    _set_mode(builder, builder.or_(mode, INT32(0x8040)))  # flush to zero, denormals are zero
+    return mode
+
+
+@defines(p.restore_mode, lambda mode: types.none)
+def _restore_mode(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+    if _on_x86(builder):
+        _set_mode(builder, args[0])
+    return context.get_dummy_value()

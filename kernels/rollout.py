@@ -1,0 +1,240 @@
+"""One tile's rollout under a policy, and the adjoint back through it.
+
+Frame s holds step k = s - warm. Before time 0 the network only reads the history. The traced
+functions and the cell arrive as arguments, and each takes a flag for its own adjoint:
+
+    observe   frame -> out[:observed]
+    step      frame -> out = (running, violation, drift, diffusion @ noise)
+    terminal  frame -> out = (terminal, violation)
+
+Going backward, `out` holds the outputs' adjoints, and those of the inputs are added to `adj`.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+from .controls import controls_adjoint, controls_forward
+from .delays import delays_adjoint, delays_forward
+from .dense import dense_adjoint, dense_forward
+from .layout import (
+    GRAPH,
+    MATRIX,
+    OBJECTIVE,
+    PENALTY,
+    RISK_LEVEL,
+    RISK_SLOPE,
+    SIGN,
+    STEP_SIZE,
+    TERM,
+    TERM_SIZE,
+    VIOLATION,
+    WEIGHT,
+    Job,
+    Tile,
+    layer_at,
+)
+from .noise import load_history, load_noise
+from .primitives import Rows, features, inline, like, path_in_tile, record, sync, where
+from .risk import path_weight
+from .target import finish_frame, frame_at, restore_frame, save_frame, stage_weights
+
+Function = Callable[..., None]
+
+
+@inline
+def _run(function: Function, tile: Tile, index: int, frame: Rows, k: int, backward: bool) -> None:
+    """Call a traced function, which ends on a barrier."""
+    plan, scratch, graph = tile.plan, tile.scratch, record(tile.ints[index:], GRAPH)
+    table, fixed = tile.reals[graph.table + max(k, 0) * graph.table_stride :], tile.reals[graph.fixed :]
+    function(frame, scratch[plan.adj :], scratch[plan.out :], scratch[plan.work :], table, fixed, tile.ints[graph.indices :], backward)
+
+
+@inline
+def _clear(rows: Rows, count: int) -> None:
+    for i in features(count):
+        rows[i] = 0.0
+
+
+@inline
+def _first_frame(tile: Tile, frame: Rows) -> None:
+    plan = tile.plan
+    _clear(frame, plan.frame_size)
+    sync()
+    delays_forward(tile, frame, frame, -plan.warm)
+    for i in features(plan.seeded):  # the paper starts a cell from the oldest state
+        oldest = tile.paths[plan.x_path + (plan.origin - plan.warm - 1) * plan.n + i]
+        frame[plan.carry + i] = oldest
+        frame[plan.memory + i] = oldest
+    for i in features(1):
+        tile.results[OBJECTIVE], tile.results[VIOLATION] = 0.0, 0.0
+    sync()
+
+
+@inline
+def _drive(tile: Tile, previous: Rows, frame: Rows, k: int) -> None:
+    """The inputs of an open-loop policy: X up to time 0, and the sum of the noise so far."""
+    plan = tile.plan
+    for i in features(plan.n):
+        frame[plan.driver + i] = tile.paths[plan.x_path + (plan.origin + min(k, 0)) * plan.n + i]
+    for i in features(plan.noises):
+        row = plan.driver + plan.n + i
+        frame[row] = previous[row] + previous[plan.noise + i] if k > 0 else like(frame[plan.x], 0.0)
+
+
+@inline
+def _inputs_forward(tile: Tile, frame: Rows, s: int) -> None:
+    """Standardise the observation, and append the time and a one."""
+    plan = tile.plan
+    for i in features(plan.observed):
+        frame[plan.inputs + i] = (tile.scratch[plan.out + i] - tile.reals[plan.centre + i]) * tile.reals[plan.spread + i]
+    for i in features(1):
+        frame[plan.inputs + plan.observed] = tile.reals[plan.times + s]
+        frame[plan.inputs + plan.observed + 1] = 1.0
+    for i in features(plan.noises if s >= plan.warm else 0):
+        frame[plan.noise + i] = tile.paths[plan.noise_path + (s - plan.warm) * plan.noises + i]
+    sync()
+
+
+@inline
+def _inputs_adjoint(tile: Tile, adj: Rows) -> None:
+    plan = tile.plan
+    for i in features(plan.observed):
+        tile.scratch[plan.out + i] = adj[plan.inputs + i] * tile.reals[plan.spread + i]
+    sync()
+
+
+@inline
+def _score(tile: Tile, weight: Any, constrained: bool) -> None:
+    """Add a step's share of the objective. The constraint holds from t_1 on."""
+    out = tile.scratch[tile.plan.out :]
+    for _ in features(1):
+        tile.results[OBJECTIVE] += weight * out[0]
+        if constrained:
+            tile.results[VIOLATION] += out[1]
+
+
+@inline
+def _score_adjoint(tile: Tile, weight: Any, share: Any, constrained: bool) -> None:
+    """`share` is 1 for a path of the batch and 0 for one that only fills the tile."""
+    out, numbers = tile.scratch[tile.plan.out :], tile.reals[tile.plan.numbers :]
+    for _ in features(1):
+        out[0] = share * weight * numbers[SIGN] * tile.results[WEIGHT]
+        out[1] = share * numbers[PENALTY] if constrained else like(share, 0.0)
+
+
+@inline
+def _euler_forward(tile: Tile, frame: Rows, k: int) -> None:
+    """X_{k+1} = X_k + h drift + diffusion @ noise."""
+    plan, h = tile.plan, tile.reals[tile.plan.numbers + STEP_SIZE]
+    drift, point = tile.scratch[plan.out + 2 :], plan.origin + k + 1
+    for i in features(plan.n):
+        tile.paths[plan.x_path + point * plan.n + i] = frame[plan.x + i] + (h * drift[i] + drift[plan.n + i])
+    for i in features(plan.m):
+        tile.paths[plan.u_path + point * plan.m + i] = frame[plan.u + i]
+    _score(tile, h, k > 0)
+    sync()
+
+
+@inline
+def _euler_adjoint(tile: Tile, adj: Rows, share: Any, k: int) -> None:
+    plan, h = tile.plan, tile.reals[tile.plan.numbers + STEP_SIZE]
+    adj_drift, adj_paths, point = tile.scratch[plan.out + 2 :], tile.paths[plan.adj_paths :], plan.origin + k + 1
+    for i in features(plan.n):
+        adj_next = adj_paths[plan.x_path + point * plan.n + i]
+        adj[plan.x + i], adj_drift[i], adj_drift[plan.n + i] = adj_next, h * adj_next, adj_next
+    for i in features(plan.m):
+        adj[plan.u + i] = adj_paths[plan.u_path + point * plan.m + i]
+    _score_adjoint(tile, h, share, k > 0)
+
+
+@inline
+def _terms_adjoint(tile: Tile, adj: Rows, k: int) -> None:
+    delays_adjoint(tile, adj, k)
+    sync()
+    for index in range(tile.plan.term_count):  # every thread had to read these before they go
+        term = record(tile.ints[tile.plan.terms + index * TERM_SIZE :], TERM)
+        if term.kind == MATRIX:
+            _clear(adj[term.target :], term.size)
+
+
+@inline
+def _forward(tile: Tile, tape: Any, observe: Function, cell: Function, step: Function, terminal: Function) -> None:
+    plan = tile.plan
+    stage_weights(tile, tape, False)
+    frame = frame_at(tile, tape, 0)
+    _first_frame(tile, frame)
+    previous = frame
+    for s in range(plan.warm + plan.steps):
+        k, following = s - plan.warm, frame_at(tile, tape, s + 1)
+        if plan.driver:
+            _drive(tile, previous, frame, k)
+            sync()
+        _run(observe, tile, plan.observe, frame, k, False)
+        _inputs_forward(tile, frame, s)
+        if plan.has_cell:
+            cell(tile, frame, following, k >= 0, False)
+        if k >= 0:
+            if plan.layer_count:
+                dense_forward(tile, layer_at(tile, plan.layer_count - 1), frame, frame[plan.raw :])
+                sync()
+            controls_forward(tile, frame)
+            sync()
+            _run(step, tile, plan.step, frame, k, False)
+            _euler_forward(tile, frame, k)
+        delays_forward(tile, frame, following, k + 1)
+        save_frame(tile, tape, frame, s)
+        sync()
+        previous, frame = frame, following
+    _run(terminal, tile, plan.terminal, frame, 0, False)
+    _score(tile, 1.0, True)
+
+
+@inline
+def _backward(tile: Tile, tape: Any, share: Any, observe: Function, cell: Function, step: Function, terminal: Function) -> None:
+    plan, adj = tile.plan, tile.scratch[tile.plan.adj :]
+    _clear(adj, plan.out - plan.adj)
+    _clear(tile.paths[plan.adj_paths :], plan.paths_size - plan.adj_paths)
+    _score_adjoint(tile, 1.0, share, True)
+    stage_weights(tile, tape, True)
+    _run(terminal, tile, plan.terminal, frame_at(tile, tape, plan.warm + plan.steps), 0, True)
+    s = plan.warm + plan.steps - 1
+    while s >= 0:
+        k, frame = s - plan.warm, restore_frame(tile, tape, s)
+        _clear(adj[plan.inputs :], plan.memory - plan.inputs)
+        if k >= 0:
+            _terms_adjoint(tile, adj, k + 1)
+            _euler_adjoint(tile, adj, share, k)
+        sync()
+        if k >= 0:
+            _run(step, tile, plan.step, frame, k, True)
+            controls_adjoint(tile, frame, adj)
+            sync()
+            dense_adjoint(tile, layer_at(tile, plan.layer_count - 1), frame, adj)
+            sync()
+        if plan.has_cell:
+            cell(tile, frame, adj, k >= 0, True)
+        if k > 0:
+            _inputs_adjoint(tile, adj)
+            _run(observe, tile, plan.observe, frame, k, True)
+        finish_frame(tile, tape, frame, s)
+        s -= 1
+
+
+@inline
+def rollout(
+    tile: Tile, tape: Any, job: Job, history: Rows, noise: Rows, start: int,
+    observe: Function, cell: Function, step: Function, terminal: Function,
+) -> None:  # fmt: skip
+    """Run the tile whose first path is number `start` of the launch."""
+    numbers = tile.reals[tile.plan.numbers :]
+    path = path_in_tile(tile.paths) + start
+    share = where(path < job.count, like(numbers[SIGN], 1.0), 0.0)
+    path = where(path < job.count, path, job.count - 1)
+    load_history(tile, job, history, path)
+    load_noise(tile, job, noise, path)
+    _forward(tile, tape, observe, cell, step, terminal)
+    for _ in features(1):
+        excess = numbers[SIGN] * tile.results[OBJECTIVE] - numbers[RISK_LEVEL]
+        tile.results[WEIGHT] = path_weight(job.risk, numbers[RISK_SLOPE], excess)
+    if job.backward:
+        _backward(tile, tape, share, observe, cell, step, terminal)

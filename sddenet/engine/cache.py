@@ -1,0 +1,82 @@
+"""Compiled kernels on disk.
+
+An entry is named by a hash of all that went into it, so it cannot go stale, and begins with a hash
+of its own contents, so damage is noticed. Without a writable folder, kernels are simply not kept.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import hashlib
+import importlib.metadata
+import logging
+import os
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import platformdirs
+
+from .. import kernels
+from ..files import replacing
+
+log = logging.getLogger("sddenet")
+COMPILING = "Compiling kernels. They are kept for later runs."
+DIGEST = 32
+
+
+def folder() -> Path:
+    return Path(os.environ.get("SDDENET_CACHE") or platformdirs.user_cache_dir("sddenet", appauthor=False))
+
+
+@functools.cache
+def _kernel_sources() -> str:
+    sources = b"".join(path.read_bytes() for path in sorted(Path(kernels.__file__).parent.rglob("*.py")))
+    return hashlib.sha256(sources).hexdigest()
+
+
+@functools.cache
+def versions(*packages: str) -> tuple[str, ...]:
+    return tuple(importlib.metadata.version(package) for package in packages)
+
+
+def key(*ingredients: Any) -> str:
+    return hashlib.sha256(repr((_kernel_sources(), ingredients)).encode()).hexdigest()[:40]
+
+
+def load_source(source: str, name: str) -> dict[str, Any]:
+    """The globals of generated source. It holds only numbers and this package's own text."""
+    namespace: dict[str, Any] = {"__name__": f"sddenet_{name}"}
+    exec(compile(source, str(folder() / f"{name}.py"), "exec"), namespace)
+    return namespace
+
+
+def _read(path: Path) -> bytes | None:
+    try:
+        data = path.read_bytes()
+    except OSError:
+        return None
+    return data[DIGEST:] if hashlib.sha256(data[DIGEST:]).digest() == data[:DIGEST] else None
+
+
+def fetch(name: str, source: str, build: Callable[[dict[str, Any]], bytes]) -> bytes:
+    """The entry `name`, built from `source` by whichever process gets there first."""
+    path = folder() / f"{name}.bin"
+    if binary := _read(path):
+        return binary
+    import filelock
+
+    with contextlib.ExitStack() as held:
+        with contextlib.suppress(OSError, NotImplementedError):  # the lock only saves double work
+            path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+            held.enter_context(filelock.FileLock(path.with_suffix(".lock")))
+        if binary := _read(path):
+            return binary
+        log.info(COMPILING)
+        binary = build(load_source(source, name))
+        with contextlib.suppress(OSError):
+            for target, data in (path.with_suffix(".py"), source.encode()), (path, hashlib.sha256(binary).digest() + binary):
+                with replacing(target) as temporary:
+                    temporary.write_bytes(data)
+        return binary

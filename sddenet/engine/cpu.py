@@ -1,0 +1,168 @@
+"""Running on the CPU. The rollout, each cell and each traced function is compiled on its own, so
+that editing an equation recompiles only that equation."""
+
+from __future__ import annotations
+
+import ctypes
+import functools
+import math
+import threading
+import time
+from concurrent.futures import Future, ThreadPoolExecutor
+from typing import Any
+
+import llvmlite.binding as llvm
+import numpy as np
+
+from .. import limits
+from ..checks import Array
+from ..kernels import layout
+from ..kernels.cpu_entry import ORDER, ORDER_START, UNFINISHED
+from ..kernels.host import host_simd, target_machine
+from ..sampling import Draws
+from ..tracing.emit import IMPORTS, SIGNATURE
+from . import cache
+from .base import Engine, cell_source
+from .device import Device
+from .plan import Plan
+
+LAUNCH_WORK = 4e9  # operations for one thread in one launch: little enough for Ctrl-C to feel instant
+LAUNCH_BYTES = 2**22  # of histories and noise in one launch
+ROLLOUT = """\
+from sddenet.kernels.cpu_entry import work
+
+def rollout(board, post, helper, rows, reals, ints):
+    work(board, post, helper, rows, reals, ints)
+"""
+_WORK = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_int64, ctypes.c_bool, *[ctypes.c_void_p] * 3)
+_loaded: list[Any] = []  # machine code must outlive every address into it
+_loading = threading.Lock()
+
+
+@functools.cache
+def _address(source: str, function: str, signature: str, element: str, width: int) -> int:
+    name = cache.key(source, signature, element, width, host_simd(), cache.versions("numba", "llvmlite"))
+
+    def build(namespace: dict[str, Any]) -> bytes:
+        from ..kernels.compiler.build import cpu_object
+
+        return cpu_object(namespace[function], signature, element, width, f"sddenet_{name}")
+
+    binary = cache.fetch(name, source, build)
+    with _loading:
+        loader = llvm.create_mcjit_compiler(llvm.parse_assembly(""), target_machine())
+        loader.add_object_file(llvm.ObjectFileRef.from_data(binary))
+        loader.finalize_object()
+        _loaded.append(loader)
+        return int(loader.get_function_address(f"sddenet_{name}"))
+
+
+class CpuEngine(Engine):
+    def __init__(self, plan: Plan, device: Device, paths: int, training: bool) -> None:
+        super().__init__(plan, device, training)
+        f, simd = plan.fields, host_simd()
+        self.width = simd.tile // self.dtype.itemsize
+        if training and paths * 2 <= self.width * device.threads:  # half tiles keep more cores busy
+            self.width //= 2
+        self._shares = min(device.threads, math.ceil(paths / self.width))
+        frames = f["warm"] + f["steps"] + 1
+        self._gradient_size, self._gradient_index = self._lay_out_gradient()
+        f["scratch_size"] = f["ring"] + (layout.GRADIENT_FRAMES + 1) * self.width
+        # The gradient's last panel may read a tile's width of rows past the tape.
+        self._tape_size = frames * f["frame_size"] + self.width
+        self._frames_size = self._tape_size if training else 2 * f["frame_size"]
+        rows = self._frames_size + f["paths_size"] + f["scratch_size"] + self._gradient_size
+        limits.require_memory(
+            self._shares * rows * self.width * self.dtype.itemsize,
+            f"Running {f['steps']:,} steps of {plan.model.name} on {self._shares} threads",
+            "Use fewer steps, a smaller network or fewer threads.",
+        )
+        work = frames * (6 * f["weight_count"] + 40 * (f["frame_size"] + f["ring"]) + sum(max(t.steps, 0) for t in plan.terms))
+        inputs = (f["history_points"] * f["n"] + f["steps"] * f["noises"]) * self.dtype.itemsize
+        tiles = min(LAUNCH_WORK / work, LAUNCH_BYTES / inputs) / self.width
+        self.chunk = self._shares * self.width * max(int(tiles), 1)
+
+        self._ints, self.reals = plan.pack()
+        self.weights = plan.policy.flat_weights().astype(self.dtype)
+        self._board = np.zeros(ORDER_START + len(ORDER.names), np.int64)
+        self._order = self._board[ORDER_START:].view(ORDER)[0]
+        self._buffers: dict[str, Array] = {}
+        self._compile()
+        for name, array in ("ints", self._ints), ("reals", self.reals), ("weights", self.weights):
+            self._order[name] = array.ctypes.data
+        self._order["gradient_size"] = self._gradient_size
+        self._reserve("scratch", self._shares * f["scratch_size"])
+        self._gradients = self._reserve("gradient", self._shares * self._gradient_size).reshape(self._shares, -1)
+        self._reserved: Any = None
+        self._pool = ThreadPoolExecutor(max(self._shares - 1, 1), "sddenet")
+        self._helpers: list[Future[None] | None] = [None] * (self._shares - 1)
+
+    def _lay_out_gradient(self) -> tuple[int, Array]:
+        """Rows of a share's gradient, and where in it each weight's lies."""
+        size, index, width = 0, [np.zeros(0, int)], self.width
+        for layer in self.plan.layers:
+            rows, cols = layer["rows"], layer["cols"]
+            # Columns are padded to whole panels, and transposing a panel costs about eight rows.
+            flipped = math.ceil(rows / width) * (cols + 8) < math.ceil(cols / width) * (rows + 8)
+            layer.update(forward=layer["weights"], row_stride=cols, col_stride=1, gradient=size, flipped=flipped)
+            if self.training:
+                i, j = np.ogrid[:rows, :cols]
+                i, j, rows, cols = (j, i, cols, rows) if flipped else (i, j, rows, cols)
+                index.append(((size + j // width * rows + i) * width + j % width).ravel())
+                size += math.ceil(cols / width) * rows
+        return size, np.concatenate(index)
+
+    def _compile(self) -> None:
+        shape = self.dtype.name, self.width
+        self._work = _WORK(_address(ROLLOUT, "rollout", "board int bool rows shared ints", *shape))
+        for name, function in self.plan.functions.items():
+            self._order[name] = _address(f"{IMPORTS}\n{function.function('traced')}", "traced", SIGNATURE, *shape)
+        if self.plan.cell:
+            self._order["cell"] = _address(cell_source(self.plan.cell), "cell", "tile rows rows bool bool", *shape)
+
+    def _reserve(self, name: str, rows: int) -> Array:
+        """The buffer `name`, of at least `rows` rows, starting on a cache line."""
+        size, held = rows * self.width, self._buffers.get(name)
+        if held is None or len(held) < size:
+            raw = np.zeros(size + 64, self.dtype)
+            held = self._buffers[name] = raw[-raw.ctypes.data % 128 // raw.itemsize :][:size]
+            self._order[name] = held.ctypes.data
+        return held[:size]
+
+    def _prepare(self, tiles: int, record: bool) -> None:
+        slots, frames_size = (tiles, self._tape_size) if record else (self._shares, self._frames_size)
+        self._order["frames_size"], self._order["shares"] = frames_size, self._shares
+        self._frames = self._reserve("frames", slots * frames_size).reshape(slots, -1, self.width)
+        self._paths = self._reserve("paths", slots * self.plan.fields["paths_size"]).reshape(slots, -1, self.width)
+        self._results = self._reserve("results", tiles * layout.RESULT_ROWS).reshape(tiles, -1, self.width)
+
+    def _serve(self, post: int, helper: bool) -> None:
+        self._work(self._board.ctypes.data, post, helper, None, None, None)
+
+    def _launch(self, job: layout.Job, draws: Draws, fresh: bool) -> Array:
+        needs = -(-job.count // self.width), bool(job.record)
+        if needs != self._reserved:
+            self._prepare(*needs)
+            self._reserved = needs
+        noise = 0 if draws.noise is None else draws.noise.ctypes.data
+        self._board[ORDER_START : ORDER_START + len(job) + 3] = *job, fresh and job.backward, draws.history.ctypes.data, noise
+        for i, helper in enumerate(self._helpers):
+            if helper is None or helper.done():
+                self._helpers[i] = self._pool.submit(self._serve, 0, True)
+        try:
+            self._serve(self._shares, False)
+        finally:  # even on Ctrl-C, because the other threads are still reading `draws`
+            while self._board[UNFINISHED]:
+                time.sleep(1e-5)
+                self._serve(0, False)
+        return self._results
+
+    def _gradient(self) -> Array:
+        return self._gradients.sum(axis=0).take(self._gradient_index)
+
+    def _recorded(self, count: int) -> tuple[Array, Array]:
+        f = self.plan.fields
+        frames = self._frames[:, : -self.width].reshape(len(self._frames), -1, f["frame_size"], self.width)
+        parts = self._paths[:, : f["adj_paths"]], frames[:, :, f["inputs"] : f["inputs"] + f["observed"]]
+        rows, inputs = (np.moveaxis(part, -1, 1).reshape(len(part) * self.width, *part.shape[1:-1])[:count] for part in parts)
+        return rows, inputs

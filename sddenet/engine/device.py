@@ -1,0 +1,71 @@
+"""Choosing where to run."""
+
+from __future__ import annotations
+
+import importlib.util
+import logging
+import os
+from typing import NamedTuple
+
+from .. import checks
+
+log = logging.getLogger("sddenet")
+DEVICES = ("auto", "cpu", "cuda")
+DTYPES = ("float32", "float64")
+INSTALL = 'From the sddenet folder, run `pip install ".[cuda13]"`, or ".[cuda12]" with a CUDA 12 driver.'
+
+
+class Device(NamedTuple):
+    kind: str  # "cpu" or "cuda"
+    name: str
+    threads: int  # of the CPU
+    simulated: bool = False
+    index: int = 0
+
+    def cpu(self) -> Device:
+        return Device("cpu", f"CPU, {self.threads} thread{'s' * (self.threads > 1)}", self.threads)
+
+
+def core_count() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+def _gpu(threads: int, rank: int) -> Device | str:
+    """A usable GPU, or the reason why there is none."""
+    for module, package in ("cupy", "CuPy"), ("numba_cuda", "numba-cuda"):
+        if importlib.util.find_spec(module) is None:
+            return f"{package} is not installed. {INSTALL}"
+    try:
+        import cupy
+
+        index = (cupy.cuda.runtime.getDevice() + rank) % cupy.cuda.runtime.getDeviceCount()
+        cupy.cuda.Device(index).use()
+        cupy.zeros(1).sum().get()
+        properties = cupy.cuda.runtime.getDeviceProperties(index)
+    except Exception as error:  # CuPy reports a missing driver or library in many ways
+        return f"CuPy cannot use a GPU ({error}). Check the driver with nvidia-smi. {INSTALL}"
+    name = properties["name"].decode()
+    if (properties["major"], properties["minor"]) < (7, 5):
+        return f"{name} is too old: the kernels need compute capability 7.5 or higher."
+    return Device("cuda", f"GPU {index}, {name}", threads, index=index)
+
+
+def choose_device(device: str, threads: int | None = None, rank: int = 0) -> Device:
+    """`rank` is this process's place among those on its machine, which share out the GPUs."""
+    checks.choice("device", device, DEVICES)
+    threads = core_count() if threads is None else checks.whole("threads", threads, 1, 4096)
+    chosen = Device("cpu", "", threads).cpu()
+    if os.environ.get("NUMBA_ENABLE_CUDASIM") == "1":
+        chosen = Device("cuda", "the CUDA simulator", threads, simulated=True) if device == "cuda" else chosen
+    elif device != "cpu":
+        gpu = _gpu(threads, rank)
+        if isinstance(gpu, Device):
+            chosen = gpu
+        elif device == "cuda":
+            raise ValueError(f"Cannot run on CUDA: {gpu}")
+    log.info("Running on %s.", chosen.name)
+    return chosen
+
+
+def dtype_name(dtype: object) -> str:
+    return checks.choice("dtype", getattr(dtype, "__name__", str(dtype)), DTYPES)

@@ -1,0 +1,53 @@
+"""Writing files so that a crash, a full disk or a second writer cannot harm what is there."""
+
+from __future__ import annotations
+
+import os
+import secrets
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+
+def _exists(path: Path) -> ValueError:
+    return ValueError(f"{path} exists. Choose another name, or replace it with --force (overwrite=True in Python).")
+
+
+def _beside(path: Path) -> Path:
+    return path.with_name(f".{path.name[:100]}.{secrets.token_hex(4)}.tmp")
+
+
+def destination(path: str | os.PathLike[str], overwrite: bool) -> Path:
+    """The file that `path` names, once it is known that it can be written."""
+    target = Path(path).expanduser().resolve()
+    if target.exists() and not target.is_file():
+        raise ValueError(f"{path} is not a regular file. Give the name of a file to write.")
+    if target.exists() and not overwrite:
+        raise _exists(Path(path))
+    probe = _beside(target)
+    try:
+        probe.touch(exist_ok=False)
+        probe.unlink()
+    except OSError as error:
+        raise ValueError(f"Cannot write {path}: {error.strerror}. Choose a folder that exists and is writable.") from None
+    return target
+
+
+@contextmanager
+def replacing(path: Path, overwrite: bool = True) -> Iterator[Path]:
+    """A temporary file to fill, which then becomes `path` in one step."""
+    temporary = _beside(path)
+    try:
+        yield temporary
+        with temporary.open("r+b") as stream:
+            os.fsync(stream.fileno())
+        if not overwrite:
+            try:
+                os.link(temporary, path)  # unlike a rename, this fails if another writer got there first
+                return
+            except OSError:  # some file systems have no links
+                if path.exists():
+                    raise _exists(path) from None
+        temporary.replace(path)
+    finally:
+        temporary.unlink(missing_ok=True)

@@ -1,0 +1,18 @@
+"""The largest requests that are accepted. docs/reliability.md lists them."""
+
+import psutil
+
+STEPS = 100_000  # of the horizon, and of any lag or window
+DIMENSION = 2_000
+WIDTH = 8_192  # of a hidden layer
+LAYERS = 64
+OPERATIONS = 2_000  # in one traced function
+VALUES = 1_000_000  # held by one traced function
+PATHS = 2**30
+ITERATIONS = 10**9
+
+
+def require_memory(needed: float, what: str, remedy: str) -> None:
+    available = psutil.virtual_memory().available
+    if needed > available:
+        raise ValueError(f"{what} needs about {needed / 1e9:,.1f} GB of memory, and {available / 1e9:,.1f} GB is free. {remedy}")

@@ -1,0 +1,182 @@
+"""A problem, checked and traced: its grid, its bounds and the graphs of its equations."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from . import checks, limits
+from .checks import Array
+from .past import Term
+from .problem import Problem, check_spelling
+from .tracing.array import Traced, lift
+from .tracing.graph import Graph, Node, constant, signals, unique
+from .tracing.record import Signal, blaming, record
+
+STATE = Term("x", "lag", 0)
+
+
+def _shaped(value: Any, size: int, what: str) -> Traced:
+    """A vector of `size`, from one of that size or from a single constant."""
+    if value is None:
+        raise TypeError("it returned None. Add a `return`.")
+    array = lift(value)
+    if array.size == 1 and array.ndim == 0 and (size == 1 or array.value is not None):
+        return lift(array + np.zeros(size)) if size > 1 else array.reshape(1)
+    if array.size != size or (array.ndim > 1 and size not in array.shape):
+        raise ValueError(f"it returned shape {array.shape}, and must return {what}.")
+    return array.reshape(size)
+
+
+def _flattened(value: Any) -> Traced:
+    """Every number in an array, or in a list of numbers and arrays."""
+    if value is None:
+        raise TypeError("it returned None. Add a `return`.")
+    parts = [_flattened(part) for part in value] if isinstance(value, list | tuple) else [lift(value).ravel()]
+    return lift(np.concatenate(parts)) if parts else lift(np.zeros(0))
+
+
+def noise_shock(diffusion: Any, noise: Any, n: int) -> Any:
+    """diffusion @ noise, for traced and for real arrays."""
+    noises = len(noise)
+    if diffusion.shape == (n, noises):
+        return diffusion @ noise
+    if n == 1 and diffusion.shape == (noises,):
+        return diffusion.reshape(1, noises) @ noise
+    if noises in (1, n) and diffusion.shape in ((), (1,), (n,)):
+        shock = diffusion * noise
+        return shock if shock.size == n else shock * np.ones(n)
+    raise ValueError(
+        f"it returned shape {diffusion.shape}. With state_dim = {n} and noise_dim = {noises}, it must return shape "
+        f"({n}, {noises}), or a vector or a number if the noise is diagonal. Set `noise_dim` if that is wrong."
+    )
+
+
+class Model:
+    """Everything that the engine needs to know about a problem. Building one compiles nothing."""
+
+    def __init__(self, problem: Problem) -> None:
+        if not isinstance(problem, Problem):
+            hint = f" Create one with {problem.__name__}()." if isinstance(problem, type) else ""
+            raise TypeError(f"Expected an instance of a subclass of sddenet.Problem, not {problem!r}.{hint}")
+        check_spelling(problem)
+        self.problem, self.name = problem, type(problem).__name__
+        for name in "horizon", "steps":
+            if not hasattr(problem, name):
+                raise ValueError(f"{self.name} has no `{name}`. Give it `horizon` and `steps`, which set the time grid.")
+        self.horizon = checks.number("horizon", problem.horizon, 0, strict=True)
+        self.steps = checks.whole("steps", problem.steps, 1, limits.STEPS)
+        self.n = checks.whole("state_dim", problem.state_dim, 1, limits.DIMENSION)
+        self.m = checks.whole("control_dim", problem.control_dim, 1, limits.DIMENSION)
+        self.noises = checks.whole("noise_dim", self.n if problem.noise_dim is None else problem.noise_dim, 1, limits.DIMENSION)
+        if not isinstance(problem.maximize, bool | np.bool_):
+            raise TypeError(f"maximize must be True or False, not {problem.maximize!r}.")
+        self.sign = -1.0 if problem.maximize else 1.0
+        self.h = self.horizon / self.steps
+        self.times = np.arange(self.steps + 1) * self.horizon / self.steps
+        self.low, self.high = self._bounds()
+        if problem.constraint is not None and problem.penalty is None:
+            raise ValueError(f"{self.name} has a `constraint` but no `penalty`. Set it to the cost of a unit of violation.")
+        self.penalty = checks.number("penalty", problem.penalty or 0.0, 0)
+        self.state_names = self._names("state_names", "x", self.n)
+        self.control_names = self._names("control_names", "u", self.m)
+        self._kernels: dict[Any, Any] = {}
+        self._rules: dict[Any, Graph] = {}
+        self._trace()
+
+    def _bounds(self) -> tuple[Array, Array]:
+        given = self.problem.control_bounds
+        try:
+            low, high = (
+                np.broadcast_to(np.where(np.equal(side, None), default, side).astype(float), self.m)  # type: ignore[call-overload]
+                for side, default in zip((None, None) if given is None else given, (-math.inf, math.inf), strict=True)
+            )
+        except (TypeError, ValueError):
+            raise ValueError(
+                f"control_bounds must be (low, high), each a number or {self.m} numbers, not {given!r}."
+            ) from None
+        if not (np.all(low <= high) and np.all(low < math.inf) and np.all(high > -math.inf)):
+            raise ValueError(f"control_bounds is (low, high), and leaves no value between {low} and {high}.")
+        return low, high
+
+    def _names(self, member: str, symbol: str, count: int) -> list[str]:
+        given = getattr(self.problem, member)
+        if given is None:
+            return [symbol] if count == 1 else [f"{symbol}{i + 1}" for i in range(count)]
+        names = [given] if isinstance(given, str) else [str(name) for name in given]
+        if len(names) != count:
+            raise ValueError(f"{member} has {len(names)} names for {count} components.")
+        return names
+
+    def _x(self) -> Signal:
+        return Signal("x", self.n, self.h, Node("term", self.n, (), STATE), self._kernels)
+
+    def _record(self, method: Any, finish: Callable[[Any], Any], *, acting: bool = True) -> Node:
+        """Trace `method(t, x, u)` over the grid; a policy is not `acting` yet when it is called."""
+
+        def call(t: float) -> Any:
+            current = Node("input", self.m, (), "u") if acting else None
+            return finish(method(t, self._x(), Signal("u", self.m, self.h, current, self._kernels)))
+
+        return record(method, call, self.times[:-1])
+
+    def _violation(self, times: Any) -> Node:
+        method = self.problem.constraint
+        if method is None:
+            return constant(np.zeros(1))
+        return record(method, lambda t: np.sum(np.maximum(-_flattened(method(t, self._x())), 0.0)), times)
+
+    def _trace(self) -> None:
+        problem, one = self.problem, "one number. Add the components up with np.sum"
+
+        def shock(value: Any) -> Any:
+            noise = Traced(Node("input", self.noises, (), "noise"), (self.noises,))
+            return noise_shock(lift(value), noise, self.n)
+
+        drift = self._record(problem.drift, lambda v: _shaped(v, self.n, f"shape ({self.n},), as state_dim = {self.n}"))
+        running = self._record(problem.running, lambda v: _shaped(v, 1, one))
+        # The constraint holds from t_1 on, so its first row is never used.
+        violation = self._violation(np.maximum(self.times[:-1], self.times[1]))
+        self.step = Graph([running, violation, drift, self._record(problem.diffusion, shock)], f"A step of {self.name}")
+        final = record(problem.terminal, lambda t: _shaped(problem.terminal(self._x()), 1, one), [self.horizon])
+        self.terminal = Graph([final, self._violation([self.horizon])], f"{self.name}.terminal")
+        self.terms = unique([STATE, *self.step.terms, *self.terminal.terms])
+        self.observe = None
+        if problem.observe is not None:
+            self.observe = Graph([self._record(problem.observe, _flattened, acting=False)], f"{self.name}.observe")
+        read = self.terms + (self.observe.terms if self.observe else [])
+        self.reach = max(term.steps for term in read)
+        self.history_steps = self.reach
+        if problem.history_length is not None:
+            self.history_steps = checks.whole_steps("history_length", problem.history_length, self.h, limits.STEPS)
+        self.control_steps = max(self.history_steps, self.reach, 1)
+
+    def rule(self, rule: Any) -> Graph:
+        """The graph of a hand-written policy `(t, x, u) -> control`."""
+        key = id(getattr(rule, "__func__", rule)), id(getattr(rule, "__self__", None))
+        if key not in self._rules:
+            shape = f"shape ({self.m},), as control_dim = {self.m}"
+            self._rules[key] = Graph([self._record(rule, lambda v: _shaped(v, self.m, shape), acting=False)], "The policy")
+            self._kernels[key] = rule  # keeps the ids alive
+        return self._rules[key]
+
+    def past_controls(self, count: int) -> Array:
+        """The controls over the `count` steps before time 0, oldest first; constant before `control_steps`."""
+        method, shape = self.problem.control_history, f"a number or shape ({self.m},)"
+        with blaming(method):
+            times = -np.arange(min(count, self.control_steps), 0, -1) * self.h
+            values = [_shaped(checks.real_array("its result", method(t)), self.m, shape).value for t in times]
+        return np.pad(np.array(values), ((count - len(values), 0), (0, 0)), "edge")
+
+    def require_control(self) -> None:
+        """Refuse to train if no gradient leads from the objective to the control."""
+        running, violation, drift, shock = self.step.outputs
+        scored = signals([running, self.terminal.outputs[0], *([violation] if self.penalty else [])])
+        if "u" not in scored and not ("x" in scored and "u" in signals([drift, shock])):
+            raise ValueError(
+                f"No control affects the objective of {self.name}, so there is nothing to train. Use u in `running`, or "
+                "in `drift` or `diffusion` with x in `running` or `terminal`. Comparisons and np.sign pass no gradient."
+            )

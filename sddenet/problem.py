@@ -1,0 +1,101 @@
+"""The base class of every control problem."""
+
+from __future__ import annotations
+
+import dataclasses
+import difflib
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from .checks import Array
+
+METHODS = ("drift", "diffusion", "running", "terminal", "history", "control_history", "noise", "constraint", "observe", "solution")
+SETTINGS = ("horizon", "steps", "state_dim", "control_dim", "noise_dim", "maximize", "history_length", "control_bounds", "penalty")
+
+
+class Problem:
+    """Optimise E[Σ h·running + terminal] subject to dX = drift dt + diffusion dW, on a fixed grid.
+
+    Write the methods in NumPy, for one path. `t` is a number. `x` and `u` are arrays that also
+    offer their past: `lag`, `memory`, `integral` and `weighted`. Parameters are ordinary
+    attributes or dataclass fields, and `horizon` and `steps` must be among them.
+    """
+
+    horizon: float
+    steps: int
+    state_dim: int = 1
+    control_dim: int = 1
+    noise_dim: int | None = None  # state_dim
+    maximize: bool = False
+    history_length: float | None = None  # the longest finite lag or window
+    control_bounds: tuple[Any, Any] = (-math.inf, math.inf)
+    penalty: float | None = None  # needed with a constraint
+    state_names: Sequence[str] | None = None
+    control_names: Sequence[str] | None = None
+
+    def drift(self, t: float, x: Any, u: Any) -> Any:
+        """Shape `(state_dim,)`."""
+        return 0.0
+
+    def diffusion(self, t: float, x: Any, u: Any) -> Any:
+        """Shape `(state_dim, noise_dim)`, or a vector or a number for diagonal noise."""
+        return np.zeros((self.state_dim, self.noise_dim or self.state_dim))
+
+    def running(self, t: float, x: Any, u: Any) -> Any:
+        """The cost, or the reward, per unit of time."""
+        return 0.0
+
+    def terminal(self, x: Any) -> Any:
+        """The cost, or the reward, at the horizon."""
+        return 0.0
+
+    def history(self, t: Array, rng: np.random.Generator, paths: int) -> Any:
+        """X at the times `t` ≤ 0, broadcastable to `(paths, len(t), state_dim)`."""
+        return 0.0
+
+    def control_history(self, t: float) -> Any:
+        """The control at one time before 0."""
+        return 0.0
+
+    # Optional, and absent unless a subclass defines them:
+    noise: Any = None  # (rng, paths) -> increments of shape (paths, steps, noise_dim)
+    constraint: Any = None  # (t, x) -> components that should be ≥ 0
+    observe: Any = None  # (t, x, u) -> what a policy may read
+    solution: Any = None  # (t, x, u) -> a known policy's control
+
+
+def parameters(problem: Problem) -> dict[str, Any]:
+    """A problem's public data: its dataclass fields, and the attributes of it and its classes."""
+    names = [field.name for field in dataclasses.fields(problem)] if dataclasses.is_dataclass(problem) else []
+    for owner in (*reversed(type(problem).__mro__), problem):
+        if owner not in (Problem, object):
+            names += [
+                name
+                for name, value in getattr(owner, "__dict__", {}).items()
+                if not name.startswith("_") and name not in METHODS and not hasattr(value, "__get__")
+            ]
+    return {name: getattr(problem, name) for name in names if not callable(getattr(problem, name))}
+
+
+def check_spelling(problem: Problem) -> None:
+    """Refuse a near miss of a member that is otherwise left at its default, such as `difusion`."""
+    own: dict[str, Any] = {}
+    for owner in (*type(problem).__mro__, problem):
+        if owner not in (Problem, object):
+            own.update(getattr(owner, "__dict__", {}))
+    for name, value in own.items():
+        if name.startswith("_") or hasattr(Problem, name) or name in SETTINGS:
+            continue
+        unset = [known for known in (METHODS if callable(value) else SETTINGS) if known not in own]
+        meant = difflib.get_close_matches(name.lower(), unset, n=1, cutoff=0.82)
+        meant += [known for known in ("running", "terminal") if known in unset and name.startswith(known)]
+        if meant:
+            code = getattr(value, "__code__", None)
+            place = f"{code.co_filename}, line {code.co_firstlineno}: " if code else ""
+            raise ValueError(
+                f"{place}{type(problem).__name__} defines `{name}` but not `{meant[0]}`. "
+                f"Rename it to `{meant[0]}`, or to `_{name}` if it is something of your own."
+            )

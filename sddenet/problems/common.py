@@ -1,0 +1,64 @@
+"""What the built-in problems share."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from .. import checks
+from ..checks import Array
+from ..past import FOREVER, Term
+from ..problem import Problem
+
+
+class Benchmark(Problem):
+    """A dataclass problem whose derived values are kept until a parameter changes."""
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        fields = {field.name for field in dataclasses.fields(self)}  # type: ignore[arg-type]
+        if name in fields:
+            for derived in [key for key in self.__dict__ if key.startswith("_")]:
+                del self.__dict__[derived]
+        super().__setattr__(name, value)
+
+    def check_numbers(self, *names: str) -> None:
+        checks.number("horizon", self.horizon, 0, strict=True)
+        self.steps = checks.whole("steps", self.steps)
+        for name in names:
+            checks.number(name, getattr(self, name))
+
+    def step_of(self, t: float) -> int:
+        return round(t / self.horizon * self.steps)
+
+    def solve_backward(self, rate: Callable[[float, Array], Any], final: Any) -> Array:
+        """The solution of y' = rate(t, y) with y(horizon) = final, at every time of the grid."""
+        from scipy.integrate import solve_ivp
+
+        times = np.linspace(self.horizon, 0, self.steps + 1)
+        solved = solve_ivp(rate, (self.horizon, 0), np.ravel(final), "DOP853", times, rtol=1e-12, atol=1e-14)
+        if not solved.success:
+            raise ValueError(f"The closed form's differential equation cannot be solved: {solved.message}")
+        return np.asarray(solved.y.T[::-1])
+
+    def initial_memory(self, history: Array, decay: float, finite: bool) -> Array:
+        """Y(0) for histories of shape (paths, times, state_dim) that span the memory's window."""
+        known = history.shape[1] - 1
+        weights = Term("x", "memory", known if finite else FOREVER, decay).memory_weights(self.horizon / self.steps, known)
+        return np.asarray(weights[::-1] @ history)
+
+
+def at(coefficient: Any, t: float) -> Any:
+    """A coefficient that is either constant or a function of time."""
+    return coefficient(t) if callable(coefficient) else coefficient
+
+
+def geometric_history(t: Array, rng: np.random.Generator, paths: int, start: tuple[float, float], drift: float, volatility: float) -> Array:
+    """Euler steps of a geometric Brownian motion, from a uniform start."""
+    h = t[1] - t[0] if len(t) > 1 else 0.0
+    factors = np.empty((len(t), paths))
+    factors[0] = rng.uniform(*start, paths)
+    factors[1:] = 1 + drift * h + volatility * h**0.5 * rng.standard_normal((len(t) - 1, paths))
+    return np.cumprod(factors, axis=0).T[:, :, None]

@@ -1,0 +1,44 @@
+"""One whole training step: draw paths, roll out, run the adjoint, update the weights."""
+
+from __future__ import annotations
+
+import numpy as np
+
+from .adam import Adam
+from .engine import new_engine
+from .engine.device import Device
+from .kernels import layout
+from .model import Model
+from .policy import Policy
+from .ranks import ALONE, Ranks
+from .risk import Risk
+from .sampling import Sampler
+
+
+class Stepper:
+    """With `paper`, Adam has its textbook settings, and there is no clipping and no antithetic pairing."""
+
+    def __init__(
+        self, model: Model, policy: Policy, device: Device, dtype: str, batch: int, seed: int, *,
+        paper: bool = False, risk: Risk | None = None, ranks: Ranks = ALONE,
+    ) -> None:  # fmt: skip
+        self.batch, self.risk, self.ranks, self.paths = batch, risk, ranks, ranks.share(batch)
+        self.engine = new_engine(model, policy, device, dtype, max(len(self.paths), 1), training=True)
+        self.sampler = Sampler(model, seed, "train", dtype, paired=not paper)
+        xp, weights = self.engine.xp, self.engine.weights
+        self.adam = Adam(xp, weights) if paper else Adam(xp, weights, beta2=0.99, clip=True)
+        self.level = self.engine.set_risk(risk.kind, risk.slope, 0.0) if risk else xp.zeros(1)
+        self.spread = 1.0  # of the cost, which sets the pace of a quantile's level
+
+    @property
+    def policy(self) -> Policy:
+        return self.engine.plan.policy.with_weights(self.engine.to_host(self.engine.weights))
+
+    def step(self, iteration: int, rate: float) -> None:
+        engine = self.engine
+        gradient, totals = self.ranks.add(engine, *engine.gradient(self.sampler, self.paths, iteration, self.batch))
+        with np.errstate(all="ignore"):
+            good = self.adam.step(gradient, 1 / self.batch, rate, totals.sum())
+            if self.risk:
+                move = self.risk.level_step(engine.xp, totals[layout.WEIGHT] / self.batch, self.spread)
+                self.level += engine.xp.where(good, move, 0.0)

@@ -1,0 +1,281 @@
+"""An array that records what is done to it."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Iterator
+from typing import Any, NoReturn
+
+import numpy as np
+from numpy.lib.mixins import NDArrayOperatorsMixin
+
+from .. import limits
+from ..checks import Array
+from .graph import Node, constant
+from .rules import RULES, TESTS
+
+FUNCTIONS: dict[str, Callable[..., Any]] = {}  # by NumPy or SciPy name; `functions` fills it in
+METHODS = "sum mean max min prod var std cumsum dot clip trace diagonal squeeze ravel repeat swapaxes any all round"
+
+
+class Traced(NDArrayOperatorsMixin):
+    """A shape on a graph node. A view follows its base, and writes through to it, as in NumPy."""
+
+    is_traced = True
+    writable = True
+
+    def __init__(self, node: Node, shape: tuple[int, ...], boolean: bool = False) -> None:
+        if node.size > limits.VALUES:
+            raise ValueError(f"an array of shape {shape} is above the limit of {limits.VALUES:,} values.")
+        self._node, self.shape, self.boolean = node, shape, boolean
+        self._base: tuple[Traced, Array, Node] | None = None
+
+    @property
+    def node(self) -> Node:
+        if self._base is not None and self._base[0].node is not self._base[2]:
+            base, index, _ = self._base
+            self._node, self._base = take(base, index).node, (base, index, base.node)
+        return self._node
+
+    @property
+    def value(self) -> Array | None:
+        """The numbers, if they do not depend on the path."""
+        node = self.node
+        return node.detail.reshape(self.shape).astype(self.dtype, copy=False) if node.op == "constant" else None
+
+    @property
+    def ndim(self) -> int:
+        return len(self.shape)
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+    @property
+    def dtype(self) -> Any:
+        return np.dtype(bool if self.boolean else float)
+
+    @property
+    def T(self) -> Traced:  # noqa: N802
+        return self.transpose()
+
+    def rearranged(self, arrange: Callable[[Array], Any]) -> Traced:
+        """The result of a NumPy operation that only moves elements, found by applying it to their indices."""
+        positions = np.arange(self.size).reshape(self.shape)
+        index = arrange(positions)
+        result = take(self, np.asarray(index))
+        if isinstance(index, np.ndarray) and np.may_share_memory(index, positions):
+            result._base = self, index, self.node
+        return result
+
+    def __getitem__(self, key: Any) -> Traced:
+        return self.rearranged(lambda index: index[_plain_index(key)])
+
+    def __setitem__(self, key: Any, value: Any) -> None:
+        value, index = lift(value), np.arange(self.size).reshape(self.shape)
+        index[_plain_index(key)] = self.size + np.arange(value.size).reshape(value.shape)
+        if not self.writable:
+            raise ValueError("x, u and their past are read-only. Change a copy, such as `y = x.copy()`.")
+        changed = take(join([self, value]), index)
+        if self._base is None:
+            self._node = changed.node
+        else:
+            base, positions, _ = self._base
+            base[np.unravel_index(positions, base.shape) if base.shape else ...] = changed
+
+    def __len__(self) -> int:
+        if not self.shape:
+            raise TypeError("len() of a single number")
+        return self.shape[0]
+
+    def __iter__(self) -> Iterator[Traced]:
+        return (self[i] for i in range(len(self)))
+
+    def __array__(self, dtype: Any = None, copy: Any = None) -> Array:
+        """Lets `np.array([a, b])` through, as an array of objects that `lift` takes back."""
+        if dtype is not None and np.dtype(dtype) != object:
+            raise TypeError("a value that depends on x or u cannot be stored in a plain array. Leave out `dtype`.")
+        elements = np.empty(self.size, object)
+        for i in range(self.size):
+            elements[i] = _Element(self, i)
+        return elements.reshape(self.shape)
+
+    def __bool__(self) -> NoReturn:
+        raise TypeError(
+            "`if`, `and`, `or`, `max` and `min` need one answer, and this value differs from path to path. "
+            "Use np.where, &, |, np.maximum and np.minimum, and build arrays for them with np.stack."
+        )
+
+    def __float__(self) -> NoReturn:
+        raise TypeError(
+            "a value that depends on x or u cannot become a Python number. Use np.exp in place of math.exp "
+            "and the like, and build arrays with np.array([a, b]) or by filling in np.zeros_like(x)."
+        )
+
+    __int__ = __index__ = __complex__ = item = __float__
+
+    def __array_ufunc__(self, ufunc: Any, method: str, *inputs: Any, out: Any = None, **options: Any) -> Any:
+        name = ufunc.__name__ if method == "__call__" else f"{ufunc.__name__}.{method}"
+        result = _dispatch(name, getattr(ufunc, method), inputs, options)
+        if out is None or not isinstance(out[0], Traced) or not out[0].shape:
+            return result  # `total += x` rebinds the name, so a plain `total` may become traced
+        out[0][...] = result
+        return out[0]
+
+    def __array_function__(self, function: Any, types: Any, args: Any, options: Any) -> Any:
+        return _dispatch(function.__name__, function, args, options)
+
+    def __getattr__(self, name: str) -> Any:
+        """The methods of arrays, and the ufuncs, which NumPy looks for on the elements of object arrays."""
+        if name in METHODS.split() or isinstance(getattr(np, name, None), np.ufunc):
+            return lambda *args, **options: getattr(np, name)(self, *args, **options)
+        if name in ("lag", "memory", "integral", "weighted"):
+            raise AttributeError(f"only x and u themselves have a past. Take it first, as in `x.{name}(...)[0]`.")
+        raise AttributeError(f"arrays that depend on x or u have no attribute {name!r}.")
+
+    def reshape(self, *shape: Any) -> Traced:
+        return self.rearranged(lambda index: index.reshape(*shape))
+
+    def transpose(self, *axes: Any) -> Traced:
+        return self.rearranged(lambda index: index.transpose(*axes))
+
+    def flatten(self) -> Traced:
+        return self.reshape(-1).copy()
+
+    def copy(self) -> Traced:
+        return Traced(self.node, self.shape, self.boolean)
+
+    def astype(self, dtype: Any) -> Traced:
+        if np.dtype(dtype).kind != "f" and not self.boolean:
+            raise TypeError(f"a value that depends on x or u cannot become {np.dtype(dtype)}. Use np.floor or a comparison.")
+        return Traced(self.node, self.shape, np.dtype(dtype).kind == "b")
+
+    def __repr__(self) -> str:
+        return f"<traced array of shape {self.shape}>"
+
+
+class _Element(NDArrayOperatorsMixin):
+    """One number inside an object array. It has no length, so that NumPy does not look inside."""
+
+    def __init__(self, array: Traced, position: int) -> None:
+        self.array, self.position = array.copy(), position
+
+    def traced(self) -> Traced:
+        return take(self.array, np.array(self.position))
+
+    def __array_ufunc__(self, ufunc: Any, method: str, *inputs: Any, **options: Any) -> Any:
+        return self.array.__array_ufunc__(ufunc, method, *inputs, **options)
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("__"):
+            raise AttributeError(name)
+        return getattr(self.traced(), name)
+
+    __bool__, __float__ = Traced.__bool__, Traced.__float__
+
+
+def _plain_index(key: Any) -> Any:
+    if any(isinstance(part, Traced) for part in (key if isinstance(key, tuple) else (key,))):
+        raise TypeError("an index or mask cannot depend on x or u. Use np.where or np.interp.")
+    return key
+
+
+def _dispatch(name: str, function: Any, args: Any, options: dict[str, Any]) -> Any:
+    if name in FUNCTIONS:
+        return FUNCTIONS[name](*args, **options)
+    if name in RULES and not options:
+        return elementwise(name, function, *args)
+    raise TypeError(
+        f"`{name}`{' with ' + ', '.join(options) if name in RULES else ''} is not supported on values that depend "
+        "on x or u. Write it with the operations listed in docs/problems.md."
+    )
+
+
+def lift(value: Any) -> Traced:
+    """Anything array-like, which may hold traced values, as one traced array."""
+    if isinstance(value, Traced):
+        return value
+    if isinstance(value, _Element):
+        return value.traced()
+    if isinstance(value, list | tuple) and not all(isinstance(v, int | float) for v in value):
+        parts = [lift(part) for part in value]
+        shapes = {part.shape for part in parts}
+        if len(shapes) > 1 and any(part.size > 1 for part in parts):
+            raise ValueError(f"the items of a list have different shapes, {sorted(shapes)}. Join them with np.concatenate.")
+        return join(parts).reshape(len(parts), *min(shapes)).copy()
+    array = np.asarray(value)
+    if array.dtype == object and value is not None and (array.ndim or isinstance(value, np.ndarray)):
+        return _from_objects(array)
+    if array.dtype.kind not in "biuf":
+        raise TypeError(f"expected real numbers, and got {repr(value)[:60]}.")
+    return Traced(constant(array), array.shape, array.dtype == bool)
+
+
+def _from_objects(array: Array) -> Traced:
+    """Elements that came from one traced array are read from it in one operation."""
+    parts: list[Traced] = []
+    starts: dict[Node, int] = {}
+    index, size = [], 0
+    for item in array.flat:
+        whole, position = (item.array, item.position) if isinstance(item, _Element) else (lift(item), None)
+        if position is None and whole.size != 1:
+            raise ValueError("the items of an array have different shapes. Join them with np.concatenate.")
+        if whole.node not in starts:
+            starts[whole.node], size = size, size + whole.size
+            parts.append(whole)
+        index.append(starts[whole.node] + (position or 0))
+    return take(join(parts), np.reshape(index, array.shape))
+
+
+def join(parts: list[Traced]) -> Traced:
+    """The parts, flattened, end to end."""
+    nodes = tuple(part.node for part in parts if part.size)
+    size, boolean = sum(node.size for node in nodes), all(part.boolean for part in parts)
+    if all(node.op == "constant" for node in nodes):
+        return Traced(constant(np.concatenate([[], *(node.detail[0] for node in nodes)])), (size,), boolean)
+    return Traced(nodes[0] if len(nodes) == 1 else Node("join", size, nodes), (size,), boolean)
+
+
+def take(source: Traced, index: Array) -> Traced:
+    """source.flat[index], with zero where the index is -1."""
+    node, flat = source.node, index.ravel()
+    if node.op == "constant" or not flat.size:
+        values = np.append(node.detail if flat.size else [], 0.0)[index]
+        return Traced(constant(values), index.shape, source.boolean)
+    start = int(flat[0])
+    if start < 0 or (flat.size > 1 and not np.array_equal(flat, np.arange(start, start + flat.size))):
+        used = np.flatnonzero(flat >= 0)
+        node = Node("sum", flat.size, (node,), np.stack([used, flat[used]]))
+    elif flat.size < node.size:
+        node = Node("view", flat.size, (node,), start)
+    return Traced(node, index.shape, source.boolean)
+
+
+def elementwise(name: str, function: Any, *inputs: Any) -> Traced:
+    args = [lift(value) for value in inputs]
+    if all(arg.node.op == "constant" for arg in args):
+        return lift(function(*(arg.value for arg in args)))
+    if name in ("maximum", "minimum") and args[0].node.op == "constant":
+        args.reverse()
+    logical = all(arg.boolean for arg in args)
+    if logical and name == "add":
+        name = "logical_or"
+    shape = args[0].shape
+    if any(arg.shape != shape for arg in args):
+        shape = np.broadcast_shapes(*(arg.shape for arg in args))
+    size = math.prod(shape)
+    if not size:
+        return lift(np.zeros(shape))
+    # The kernel broadcasts a single constant by itself.
+    nodes = tuple(
+        arg.node if arg.size == size or (arg.size == 1 and arg.node.op == "constant") else broadcast(arg, shape).node
+        for arg in args
+    )
+    boolean = name in TESTS or (logical and name in ("multiply", "maximum", "minimum", "where"))
+    return Traced(Node(name, size, nodes), shape, boolean)
+
+
+def broadcast(source: Traced, shape: tuple[int, ...]) -> Traced:
+    if math.prod(shape) > limits.VALUES:
+        raise ValueError(f"an array of shape {shape} is above the limit of {limits.VALUES:,} values.")
+    return take(source, np.broadcast_to(np.arange(source.size).reshape(source.shape), shape))

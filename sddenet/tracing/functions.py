@@ -1,0 +1,263 @@
+"""NumPy and SciPy functions on traced arrays, reduced to the graph's few operations."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from .array import FUNCTIONS, Traced, elementwise, join, lift, take
+from .graph import Node, constant
+
+
+def _named(*names: str) -> Callable[[Any], Any]:
+    def register(function: Any) -> Any:
+        FUNCTIONS.update(dict.fromkeys(names, function))
+        return function
+
+    return register
+
+
+# Moving and joining
+
+
+def _moves(name: str) -> None:
+    FUNCTIONS[name] = lambda a, *args, **options: lift(a).rearranged(lambda i: getattr(np, name)(i, *args, **options))
+
+
+def _pads(name: str) -> None:
+    """These fill with zeros, so the indices count from one."""
+    FUNCTIONS[name] = lambda a, *args, **options: lift(a).rearranged(lambda i: getattr(np, name)(i + 1, *args, **options) - 1)
+
+
+def _joins(name: str) -> None:
+    @_named(name)
+    def joined(arrays: Any, *args: Any, **options: Any) -> Traced:
+        parts = [lift(part) for part in arrays]
+        ends = np.cumsum([part.size for part in parts])
+        indices = [np.arange(end - part.size, end).reshape(part.shape) for part, end in zip(parts, ends, strict=True)]
+        return take(join(parts), getattr(np, name)(indices, *args, **options))
+
+
+for _name in (
+    "reshape ravel transpose swapaxes moveaxis squeeze expand_dims atleast_1d atleast_2d broadcast_to "
+    "flip roll tile repeat diagonal take delete copy"
+).split():
+    _moves(_name)
+for _name in "diag", "diagflat", "triu", "tril":
+    _pads(_name)
+for _name in "concatenate", "stack", "hstack", "vstack", "column_stack":
+    _joins(_name)
+
+
+@_named("append")
+def _append(a: Any, b: Any, axis: int | None = None) -> Any:
+    return FUNCTIONS["concatenate"]([a, b], axis=axis)
+
+
+@_named("split", "array_split")
+def _split(a: Traced, sections: Any, axis: int = 0) -> list[Traced]:
+    return [take(a, index) for index in np.array_split(np.arange(a.size).reshape(a.shape), sections, axis)]
+
+
+@_named("full_like")
+def _full_like(a: Traced, value: Any, dtype: Any = None, shape: Any = None) -> Traced:
+    return lift(np.zeros(a.shape if shape is None else shape)) + value
+
+
+# Reductions
+
+
+def _runs(a: Any, axis: Any, keepdims: bool) -> tuple[Traced, Any, tuple[int, ...]]:
+    """The array, its indices with one row for each result, and the results' shape."""
+    a = lift(a)
+    axes = range(a.ndim) if axis is None else np.lib.array_utils.normalize_axis_tuple(axis, a.ndim)
+    index = np.arange(a.size).reshape(a.shape)
+    shape = index.sum(axis, keepdims=keepdims).shape
+    index = index.transpose(*(i for i in range(a.ndim) if i not in axes), *axes)
+    return a, index.reshape(math.prod(shape), -1), shape
+
+
+@_named("sum")
+def _sum(a: Any, axis: Any = None, keepdims: bool = False) -> Traced:
+    a, runs, shape = _runs(a, axis, keepdims)
+    if a.value is not None:
+        return lift(a.value.sum(axis, float, keepdims=keepdims))
+    if runs.shape[1] == 1:
+        return Traced(a.node, shape)
+    return Traced(Node("sum", len(runs), (a.node,), np.stack([np.arange(runs.size) // runs.shape[1], runs.ravel()])), shape)
+
+
+@_named("mean")
+def _mean(a: Any, axis: Any = None, keepdims: bool = False) -> Any:
+    total = _sum(a, axis, keepdims)
+    return total * (total.size / lift(a).size)
+
+
+@_named("var")
+def _var(a: Any, axis: Any = None, ddof: int = 0, keepdims: bool = False) -> Any:
+    squares = _sum((a - _mean(a, axis, True)) ** 2, axis, keepdims)
+    return squares / (a.size / squares.size - ddof)
+
+
+@_named("max", "amax")
+def _max(a: Any, axis: Any = None, keepdims: bool = False) -> Traced:
+    a, runs, shape = _runs(a, axis, keepdims)
+    if a.value is not None:
+        return lift(a.value.max(axis, keepdims=keepdims))
+    return Traced(Node("largest", len(runs), (take(a, runs).node,)), shape, a.boolean)
+
+
+@_named("prod")
+def _prod(a: Any, axis: Any = None, keepdims: bool = False) -> Any:
+    a, runs, shape = _runs(a, axis, keepdims)
+    factors: Any = take(a, runs.T)
+    while len(factors) > 1:
+        half = len(factors) // 2
+        factors = FUNCTIONS["concatenate"]([factors[:half] * factors[half : 2 * half], factors[2 * half :]])
+    return factors.reshape(shape)
+
+
+@_named("norm")
+def _norm(a: Any, ord: Any = None, axis: Any = None, keepdims: bool = False) -> Any:
+    if ord in (None, "fro") or (ord == 2 and (a.ndim == 1 or isinstance(axis, int))):
+        return np.sqrt(_sum(a**2, axis, keepdims))
+    if not (a.ndim == 1 or isinstance(axis, int)) or ord <= 0:
+        raise TypeError(f"np.linalg.norm with ord={ord} is not supported here. Use the Frobenius norm or a vector's p-norm.")
+    if ord == math.inf:
+        return _max(abs(a), axis, keepdims)
+    return _sum(abs(a) ** ord, axis, keepdims) ** (1 / ord)
+
+
+@_named("cumsum")
+def _cumsum(a: Any, axis: int | None = None) -> Any:
+    if axis is None:
+        a, axis = a.ravel(), 0
+    return np.swapaxes(np.swapaxes(a, axis, -1) @ np.tri(a.shape[axis]).T, axis, -1)
+
+
+@_named("diff")
+def _diff(a: Any, n: int = 1, axis: int = -1) -> Any:
+    a = np.swapaxes(a, axis, 0)
+    for _ in range(n):
+        a = a[1:] - a[:-1]
+    return np.swapaxes(a, axis, 0)
+
+
+# Products
+
+
+@_named("matmul")
+def _matmul(a: Any, b: Any) -> Traced:
+    a, b = lift(a), lift(b)
+    if not (0 < a.ndim < 3 and 0 < b.ndim < 3) or a.shape[-1] != b.shape[0]:
+        raise ValueError(f"cannot multiply shapes {a.shape} and {b.shape} as vectors or matrices. For numbers, use `*`.")
+    depth, shape = b.shape[0], a.shape[:-1] + b.shape[1:]
+    if a.value is not None and b.value is not None:
+        return lift(a.value @ b.value)
+    if a.size == depth and b.value is not None:  # the fast kernel has its constant on the left
+        a, b = b.T, a
+    return Traced(Node("matmul", math.prod(shape), (a.node, b.node), (a.size // depth, depth, b.size // depth)), shape)
+
+
+@_named("dot")
+def _dot(a: Any, b: Any) -> Any:
+    a, b = lift(a), lift(b)
+    return _matmul(a, b) if a.ndim and b.ndim else a * b
+
+
+# Elementwise
+
+
+@_named("power", "float_power")
+def _power(a: Any, b: Any) -> Any:
+    """A small integer exponent is taken as part of the equation, and any other as a parameter."""
+    a = lift(a)
+    if isinstance(b, int | np.integer) and abs(b) <= 16:
+        if b < 2:
+            return 1 / _power(a, -b) if b < 0 else (a.astype(float) if b else lift(np.ones(a.shape)))
+        half = np.square(_power(a, b // 2))
+        return half * a if b % 2 else half
+    return elementwise("power", np.power, a, b)
+
+
+@_named("where")
+def _where(condition: Any, a: Any, b: Any) -> Traced:
+    return elementwise("where", np.where, condition, a, b)
+
+
+@_named("select")
+def _select(conditions: Any, choices: Any, default: Any = 0.0) -> Any:
+    for condition, value in zip(conditions[::-1], choices[::-1], strict=True):
+        default = _where(condition, value, default)
+    return default
+
+
+@_named("clip")
+def _clip(a: Any, a_min: Any = None, a_max: Any = None, *, min: Any = None, max: Any = None) -> Any:
+    a = lift(a).copy()
+    for function, limit in (np.maximum, a_min), (np.maximum, min), (np.minimum, a_max), (np.minimum, max):
+        a = a if limit is None else function(a, limit)
+    return a
+
+
+@_named("interp")
+def _interp(x: Any, xp: Any, fp: Any, left: Any = None, right: Any = None) -> Any:
+    x, knots, values = lift(x), lift(xp).value, lift(fp).value
+    if knots is None or values is None:
+        raise TypeError("np.interp needs knots and values that do not depend on x or u.")
+    inside: Any = lift(np.interp(0.0 if x.value is None else x.value, knots, values))  # NumPy checks the tables
+    if x.value is None:
+        tables = constant(knots[None]), constant(values[None])
+        inside = Traced(Node("interp", x.size, (x.node, *tables)), x.shape)
+    inside = inside if left is None else _where(x < knots[0], left, inside)
+    return inside if right is None else _where(x > knots[-1], right, inside)
+
+
+@_named("logaddexp")
+def _logaddexp(a: Any, b: Any) -> Any:
+    larger = _where(np.greater(a, b), a, b)
+    return larger + np.log1p(np.exp(_where(np.greater(a, b), b, a) - larger))
+
+
+def _special(name: str, a: Any) -> Traced:
+    import scipy.special
+
+    return elementwise(name, getattr(scipy.special, name), a)
+
+
+FUNCTIONS.update(
+    shape=lambda a: a.shape,
+    ndim=lambda a: a.ndim,
+    size=lambda a, axis=None: a.size if axis is None else a.shape[axis],
+    zeros_like=lambda a, dtype=None, shape=None: _full_like(a, 0.0, dtype, shape),
+    ones_like=lambda a, dtype=None, shape=None: _full_like(a, 1.0, dtype, shape),
+    min=lambda a, axis=None, keepdims=False: -_max(-lift(a), axis, keepdims),
+    std=lambda a, axis=None, ddof=0, keepdims=False: np.sqrt(_var(a, axis, ddof, keepdims)),
+    any=lambda a, axis=None: _sum(a != 0, axis) > 0,
+    all=lambda a, axis=None: _sum(a == 0, axis) == 0,
+    trace=lambda a: _sum(a.diagonal()),
+    inner=lambda a, b: _dot(a, lift(b).T),
+    vdot=lambda a, b: _matmul(lift(a).ravel(), lift(b).ravel()),
+    outer=lambda a, b: lift(a).reshape(-1, 1) * lift(b).ravel(),
+    fabs=lambda a: abs(lift(a)),
+    conjugate=lift,
+    reciprocal=lambda a: 1 / lift(a),
+    ceil=lambda a: -np.floor(-lift(a)),
+    round=lambda a, decimals=0: np.rint(a * 10.0**decimals) / 10.0**decimals,
+    exp2=lambda a: np.exp(lift(a) * math.log(2)),
+    log2=lambda a: np.log(lift(a)) / math.log(2),
+    log10=lambda a: np.log(lift(a)) / math.log(10),
+    sinh=lambda a: (np.expm1(lift(a)) - np.expm1(-lift(a))) / 2,
+    cosh=lambda a: (np.exp(lift(a)) + np.exp(-lift(a))) / 2,
+    hypot=lambda a, b: np.sqrt(lift(a) ** 2 + lift(b) ** 2),
+    heaviside=lambda a, b: _where(lift(a) == 0, b, lift(a) > 0).astype(float),
+    ndtr=lambda a: 0.5 * _special("erfc", lift(a) * -math.sqrt(0.5)),
+    bitwise_and=lambda a, b: np.logical_and(lift(a), b),
+    bitwise_or=lambda a, b: np.logical_or(lift(a), b),
+    bitwise_xor=lambda a, b: np.logical_xor(lift(a), b),
+    invert=lambda a: np.logical_not(lift(a)),
+)
+FUNCTIONS["amin"] = FUNCTIONS["min"]

@@ -1,0 +1,98 @@
+"""Recorded computations on flat vectors. Shapes belong to `array.Traced`."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from .. import limits
+from ..checks import Array
+from ..past import Term
+from .rules import RULES
+
+
+@dataclass(eq=False, slots=True)
+class Node:
+    """A vector of `size` values. Besides the elementwise rules, `op` is one of:
+
+    constant  `detail` is (times, size), with one time unless it changes with the step
+    input     `detail` names rows of the frame: "u", "noise" or "driver"
+    term      `detail` is a Term
+    view      `size` values of the argument, from `detail` on
+    join      the arguments, end to end
+    sum       out[i] = Σ argument[j] over the pairs (i, j) in the columns of `detail`
+    matmul    `detail` is (rows, depth, cols)
+    largest   the largest of each run of the argument
+    interp    the arguments are x, the knots and their values
+    """
+
+    op: str
+    size: int
+    args: tuple[Node, ...] = ()
+    detail: Any = None
+    matrix: bool = False  # a constant that is too large to store again for every step
+
+
+def constant(value: Array) -> Node:
+    return Node("constant", value.size, (), np.array(value, dtype=float).reshape(1, -1), value.ndim > 1)
+
+
+def ordered(outputs: Iterable[Node]) -> list[Node]:
+    """The nodes that the outputs need, each after its arguments."""
+    done: dict[Node, None] = {}
+    stack = list(outputs)[::-1]
+    while stack:
+        waiting = [arg for arg in stack[-1].args if arg not in done]
+        if waiting:
+            stack += waiting[::-1]
+        else:
+            done[stack.pop()] = None
+    return list(done)
+
+
+class Graph:
+    def __init__(self, outputs: list[Node], name: str) -> None:
+        self.outputs, self.nodes = outputs, ordered(outputs)
+        computed = [node for node in self.nodes if node.args and node.op != "view"]
+        values = sum(node.size for node in computed)
+        if len(computed) > limits.OPERATIONS or values > limits.VALUES:
+            raise ValueError(
+                f"{name} takes {len(computed):,} operations on {values:,} values; the limits are {limits.OPERATIONS:,} "
+                f"and {limits.VALUES:,}. Replace Python loops with array operations, and sums of lags with `weighted`."
+            )
+
+    @property
+    def size(self) -> int:
+        return sum(node.size for node in self.outputs)
+
+    @property
+    def terms(self) -> list[Term]:
+        return [node.detail for node in self.nodes if node.op == "term"]
+
+
+def smooth_args(node: Node) -> list[Node]:
+    """The arguments that a gradient passes to."""
+    rule = RULES.get(node.op)
+    return [arg for i, arg in enumerate(node.args) if rule is None or rule.adjoints[i]]
+
+
+def signals(outputs: Iterable[Node]) -> set[str]:
+    """Which of "x" and "u" a gradient can reach from the outputs."""
+    reached, found = set(outputs), set()
+    for node in reversed(ordered(reached)):
+        if node in reached:
+            reached.update(smooth_args(node))
+            if node.op in ("term", "input"):
+                found.add(node.detail.signal if node.op == "term" else node.detail)
+    return found & {"x", "u"}
+
+
+def unique(terms: Iterable[Term]) -> list[Term]:
+    found: list[Term] = []
+    for term in terms:
+        if not any(term.same(other) for other in found):
+            found.append(term)
+    return found
