@@ -1,18 +1,26 @@
 """From a network's raw outputs to controls within their bounds, and back."""
 
+import numpy as np
+
 from .elementary import clip, expit, softplus
 from .layout import Tile
 from .primitives import Real, Rows, features, inline, like, where
 
 IDENTITY, SOFTPLUS, SIGMOID, RELU = range(4)
-OFFSET, SCALE, SHIFT, LOW, HIGH, BOUND_SIZE = range(6)  # reals of a component, at `plan.bounds`
+OFFSET, SCALE, GAIN, SHIFT, LOW, HIGH, BOUND_SIZE = range(7)  # reals of a component, at `plan.bounds`
+REFERENCE = {
+    IDENTITY: lambda z: z,
+    SOFTPLUS: lambda z: np.logaddexp(z, 0.0),
+    SIGMOID: lambda z: np.exp(-np.logaddexp(-z, 0.0)),
+    RELU: lambda z: np.maximum(z, 0.0),
+}
 
 
 @inline
 def _mapped(tile: Tile, frame: Rows, i: int) -> tuple[Real, Real, Rows]:
-    """offset + scale * map(raw + shift), its slope in raw, and the component's numbers."""
+    """offset + scale * map(gain * raw + shift), its slope in raw, and the component's numbers."""
     numbers, kind = tile.reals[tile.plan.bounds + i * BOUND_SIZE :], tile.ints[tile.plan.maps + i]
-    value = frame[tile.plan.raw + i] + numbers[SHIFT]
+    value = numbers[GAIN] * frame[tile.plan.raw + i] + numbers[SHIFT]
     slope = like(value, 1.0)
     if kind == SOFTPLUS:
         value, slope = softplus(value), expit(value)
@@ -21,7 +29,7 @@ def _mapped(tile: Tile, frame: Rows, i: int) -> tuple[Real, Real, Rows]:
         slope = value * (1.0 - value)
     elif kind == RELU:
         value, slope = where(value < 0.0, 0.0, value), where(value > 0.0, slope, 0.0)
-    return numbers[OFFSET] + numbers[SCALE] * value, numbers[SCALE] * slope, numbers
+    return numbers[OFFSET] + numbers[SCALE] * value, numbers[SCALE] * numbers[GAIN] * slope, numbers
 
 
 @inline

@@ -187,6 +187,9 @@ def _forward(tile: Tile, tape: Any, observe: Function, cell: Function, step: Fun
         previous, frame = frame, following
     _run(terminal, tile, plan.terminal, frame, 0, False)
     _score(tile, 1.0, True)
+    for _ in features(1):  # a state stays non-finite once it is, even if the objective hides that
+        for i in range(plan.n):
+            tile.results[OBJECTIVE] += 0.0 * frame[plan.x + i]
 
 
 @inline

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from typing import Any
 
-SEEN, TYPICAL, SKIPPED, STREAK, LONGEST_STREAK = range(5)
+TYPICAL, SKIPPED = range(2)
 CLIP = 3.0  # a gradient counts for at most this many times the recent typical norm
 
 
@@ -18,7 +18,7 @@ class Adam:
     def __init__(self, xp: Any, weights: Any, *, beta2: float = 0.999, epsilon: float = 1e-8, clip: bool = False) -> None:
         self.xp, self.weights, self.beta1, self.beta2, self.epsilon, self.clip = xp, weights, 0.9, beta2, epsilon, clip
         self.mean, self.square, self._work = (xp.zeros_like(weights) for _ in range(3))
-        self.counters = xp.zeros(5)
+        self.counters = xp.zeros(2)
         self.steps = 0
 
     def step(self, gradient: Any, scale: float, rate: float, witness: Any) -> Any:
@@ -29,10 +29,6 @@ class Adam:
         if xp.__name__ != "numpy" or not good:  # on a GPU, asking would cost more than doing
             gradient[...], norm = xp.where(good, gradient, 0), xp.where(good, norm, 0.0)
             counters[SKIPPED] += ~good
-            counters[STREAK] = xp.where(good, 0.0, counters[STREAK] + 1)
-            counters[LONGEST_STREAK] = xp.maximum(counters[LONGEST_STREAK], counters[STREAK])
-        else:
-            counters[STREAK] = 0
         factor = scale
         if self.clip:
             typical = counters[TYPICAL] + (counters[TYPICAL] == 0) * norm

@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 import secrets
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 
@@ -31,6 +31,24 @@ def destination(path: str | os.PathLike[str], overwrite: bool) -> Path:
     except OSError as error:
         raise ValueError(f"Cannot write {path}: {error.strerror}. Choose a folder that exists and is writable.") from None
     return target
+
+
+@contextmanager
+def claimed(path: Path) -> Iterator[Path]:
+    """Keep other runs away from `path`. The claim ends with the process, however that ends."""
+    import filelock
+
+    lock = filelock.FileLock(path.with_name(f".{path.name[:100]}.lock"), timeout=0)
+    try:
+        lock.acquire()
+    except filelock.Timeout:
+        raise ValueError(f"Another run is writing {path}. Wait for it, or choose another name.") from None
+    try:
+        yield path
+    finally:
+        with suppress(OSError):
+            Path(lock.lock_file).unlink()
+        lock.release()
 
 
 @contextmanager

@@ -25,7 +25,7 @@ if TYPE_CHECKING:
 
 @dataclass(eq=False)
 class Policy:
-    """control = clip(offset + scale * map(network(inputs) + shift), low, high), by component.
+    """control = clip(offset + scale * map(gain * network(inputs) + shift), low, high), by component.
 
     The inputs are `(observation - centre) * spread`, the step's entry of `clock`, and a one.
     """
@@ -45,6 +45,7 @@ class Policy:
     maps: Array
     offset: Array
     scale: Array
+    gain: Array
     shift: Array
     low: Array
     high: Array
@@ -169,7 +170,7 @@ def new_policy(model: Model, network: Network, random_history: bool, rng: np.ran
     policy = Policy(
         network, model.horizon, model.steps, model.n, model.noises, model.history_steps,
         model.past_controls(model.control_steps), terms, windowed or observed, clock, np.zeros(observed), np.ones(observed),
-        *output_maps(low, high, network.output), np.zeros(model.m), low, high,
+        *output_maps(low, high, network.output), np.ones(model.m), np.zeros(model.m), low, high,
         problem=model.problem if terms is None else None,
     )  # fmt: skip
     limits.require_memory(64 * policy.parameter_count, f"A network of {policy.parameter_count:,} weights", "Use a smaller one.")
@@ -197,6 +198,6 @@ def constant_policy(model: Model, control: Any = 0.0) -> Policy:
     return Policy(
         MLP((), 0.0), model.horizon, model.steps, model.n, model.noises, model.history_steps,
         model.past_controls(model.control_steps), [], 0, np.zeros(model.steps), np.zeros(0), np.zeros(0),
-        np.full(m, controls.IDENTITY), np.zeros(m), np.ones(m), np.zeros(m), model.low, model.high,
+        np.full(m, controls.IDENTITY), np.zeros(m), np.ones(m), np.ones(m), np.zeros(m), model.low, model.high,
         {"output": np.column_stack([np.zeros(m), np.broadcast_to(control, m)])},
     )  # fmt: skip

@@ -77,7 +77,7 @@ def parameters(problem: Problem) -> dict[str, Any]:
                 for name, value in getattr(owner, "__dict__", {}).items()
                 if not name.startswith("_") and name not in METHODS and not hasattr(value, "__get__")
             ]
-    return {name: getattr(problem, name) for name in names if not callable(getattr(problem, name))}
+    return {name: getattr(problem, name) for name in names}
 
 
 def check_spelling(problem: Problem) -> None:

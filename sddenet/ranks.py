@@ -49,6 +49,14 @@ class Ranks:
         self.comm.Allreduce(own, summed)
         return engine.xp.asarray(summed[: len(gradient)], gradient.dtype), engine.xp.asarray(summed[len(gradient) :])
 
+    def largest(self, *values: int) -> list[int]:
+        """The largest of each value over the ranks, for decisions that all must take together."""
+        from mpi4py import MPI
+
+        array = np.array(values, np.int64)
+        self.comm.Allreduce(MPI.IN_PLACE, array, MPI.MAX)
+        return list(array.tolist())
+
     def collect(self, value: Any) -> list[Any]:
         """Every rank's value, on every rank."""
         return [value] if self.size == 1 else list(self.comm.allgather(value))

@@ -126,9 +126,10 @@ class Engine:
             history = x[:, origin + 1 - f["history_points"] : origin + 1]
             yield Recording(x[:, origin:], u[:, origin + 1 :], history, noise, inputs, *self._scores(results))
 
-    def record(self, sampler: Sampler, paths: range, iteration: int = 0, batch: int = 0) -> Recording:
+    def record(self, sampler: Sampler, paths: range, inputs: bool = True) -> Recording:
         whole, done = None, 0
-        for part in self.recordings(sampler, paths, iteration, batch):
+        for part in self.recordings(sampler, paths):
+            part = part if inputs else part._replace(inputs=part.inputs[:, :0])
             whole = whole or Recording(*(np.empty((len(paths), *array.shape[1:]), array.dtype) for array in part))
             for target, array in zip(whole, part, strict=True):
                 target[done : done + len(array)] = array

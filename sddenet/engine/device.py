@@ -8,6 +8,7 @@ import os
 from typing import NamedTuple
 
 from .. import checks
+from ..ranks import ALONE, Ranks
 
 log = logging.getLogger("sddenet")
 DEVICES = ("auto", "cpu", "cuda")
@@ -21,9 +22,6 @@ class Device(NamedTuple):
     threads: int  # of the CPU
     simulated: bool = False
     index: int = 0
-
-    def cpu(self) -> Device:
-        return Device("cpu", f"CPU, {self.threads} thread{'s' * (self.threads > 1)}", self.threads)
 
 
 def core_count() -> int:
@@ -50,20 +48,22 @@ def _gpu(threads: int, rank: int) -> Device | str:
     return Device("cuda", f"GPU {index}, {name}", threads, index=index)
 
 
-def choose_device(device: str, threads: int | None = None, rank: int = 0) -> Device:
-    """`rank` is this process's place among those on its machine, which share out the GPUs."""
+def choose_device(device: str, threads: int | None = None, ranks: Ranks = ALONE) -> Device:
+    """The ranks on one machine share out its cores and its GPUs."""
     checks.choice("device", device, DEVICES)
-    threads = core_count() if threads is None else checks.whole("threads", threads, 1, 4096)
-    chosen = Device("cpu", "", threads).cpu()
+    default = max(min(core_count(), (os.cpu_count() or 1) // ranks.local_size), 1)
+    threads = default if threads is None else checks.whole("threads", threads, 1, 4096)
+    chosen = Device("cpu", f"the CPU, with {threads} thread{'s' * (threads > 1)}", threads)
     if os.environ.get("NUMBA_ENABLE_CUDASIM") == "1":
         chosen = Device("cuda", "the CUDA simulator", threads, simulated=True) if device == "cuda" else chosen
     elif device != "cpu":
-        gpu = _gpu(threads, rank)
+        gpu = _gpu(threads, ranks.local_rank)
         if isinstance(gpu, Device):
             chosen = gpu
         elif device == "cuda":
             raise ValueError(f"Cannot run on CUDA: {gpu}")
-    log.info("Running on %s.", chosen.name)
+    if ranks.rank == 0:
+        log.info("Running on %s.", chosen.name)
     return chosen
 
 

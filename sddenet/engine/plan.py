@@ -155,7 +155,7 @@ class Plan:
             times=add(policy.clock),
             centre=add(policy.centre if is_network else np.zeros(model.m)),
             spread=add(policy.spread if is_network else np.ones(model.m)),
-            bounds=add(np.column_stack([policy.offset, policy.scale, policy.shift, low, high])),
+            bounds=add(np.column_stack([policy.offset, policy.scale, policy.gain, policy.shift, low, high])),
             past_controls=add(model.past_controls(self.fields["origin"] + 1)),
             maps=self.ints.add(policy.maps),
         )

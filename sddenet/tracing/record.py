@@ -21,7 +21,7 @@ from . import functions  # noqa: F401  (it registers the supported functions)
 from .array import Traced, lift
 from .graph import Graph, Node, ordered
 
-_PACKAGE = Path(__file__).parents[1]
+_PACKAGE = Path(__file__).parents[1], Path(__file__).parents[2] / "cli"  # the second in a checkout
 _LIBRARIES = (str(Path(np.__file__).parents[1]), sysconfig.get_path("stdlib"), "<")
 NO_CURRENT_CONTROL = (
     "a policy or an observation cannot read the current control, which is not chosen yet. "
@@ -54,17 +54,17 @@ class Signal(Past, Traced):
 def _is_users(filename: str) -> bool:
     if filename.startswith(("<stdin", "<string", "<ipython", "<python-input")):
         return True
-    return not filename.startswith(_LIBRARIES) and _PACKAGE not in Path(filename).parents
+    return not filename.startswith(_LIBRARIES) and not any(Path(filename).is_relative_to(own) for own in _PACKAGE)
 
 
 def _location(method: Any, error: BaseException | None = None) -> tuple[str, str]:
     """The user's innermost line in a traceback, or else the method's first, and its text."""
-    name, code = getattr(method, "__name__", type(method).__name__), getattr(method, "__code__", None)
+    name, code = getattr(method, "__name__", str(method)), getattr(method, "__code__", None)
     frames = traceback.extract_tb(error.__traceback__) if error else []
     frames = [f for f in frames if _is_users(f.filename) or (code and f.filename == code.co_filename)]
     if frames:
         return f"{frames[-1].filename}, line {frames[-1].lineno}, in {frames[-1].name}", frames[-1].line or ""
-    return (f"{code.co_filename}, line {code.co_firstlineno}, in {name}" if code else f"In {name}"), ""
+    return (f"{code.co_filename}, line {code.co_firstlineno}, in {name}" if code else name), ""
 
 
 @contextmanager

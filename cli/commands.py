@@ -1,0 +1,144 @@
+"""train, evaluate, gradcheck and problems."""
+
+from __future__ import annotations
+
+import itertools
+import json
+import time
+from pathlib import Path
+from typing import Any
+
+import click
+
+from . import options
+from .options import COUNT
+
+NETWORK_OPTIONS = ("policy", "hidden", "window", "inputs", "activation")
+
+
+def _free_name(stem: str) -> str:
+    names = (f"{stem}.h5" if i == 1 else f"{stem}-{i}.h5" for i in itertools.count(1))
+    return next(name for name in names if not Path(name).exists() and not Path(f".{name}.lock").exists())
+
+
+def _report(as_json: bool, summary: dict[str, Any], text: str) -> None:
+    click.echo(json.dumps(summary) if as_json else text)
+
+
+@click.command()
+@options.problem_options()
+@options.network_options
+@options.training_options
+@click.option("--seed", type=COUNT, help="Default: 0.")
+@options.device_options
+@click.option("--out", metavar="FILE.h5", help="The results file. Default: a new one, named after the problem.")
+@options.force_option
+@click.option("--resume", is_flag=True, help="Continue the run in --out.")
+@click.option("--checkpoint-every", type=float, default=30.0, metavar="SECONDS", help="Default: 30.")
+@click.option("--half-step", is_flag=True, help="Solve again with half the time step, to show the grid's bias.")
+@options.mpi_option
+@options.json_option
+def train(spec: str, assignments: tuple[str, ...], out: str | None, mpi: bool | None, as_json: bool, **settings: Any) -> None:
+    """Train a policy, test it on fresh paths and save the run."""
+    from .. import training
+    from ..evaluation import table
+    from ..progress import announcing
+    from ..ranks import Ranks
+    from . import loading
+
+    ranks = Ranks(loading.wants_mpi(mpi))
+    with ranks.together(), announcing():
+        values = loading.parse_assignments(assignments)
+        problem = loading.build_problem(loading.find_problem(spec), values)
+        network = loading.build_network(values, **{name: settings.pop(name) for name in NETWORK_OPTIONS})
+        if out is None and not settings["resume"]:
+            out = _free_name(spec.strip().lower() if spec.strip().lower() in loading.BUILT_IN else type(problem).__name__.lower())
+        result = training.train(problem, network, out=out, mpi=bool(mpi), **settings)
+    if not result.finished:
+        raise SystemExit(130)
+    if ranks.rank == 0:
+        _report(as_json, result.summary() | {"file": out}, table([*result.rows(), ("saved to", str(out))]))
+
+
+@click.command()
+@click.argument("file", required=False)
+@options.problem_options(required=False)
+@click.option("--paths", type=COUNT, help="Default: 65536.")
+@click.option("--seed", type=COUNT, help="Default: the run's own, which repeats its test.")
+@click.option("--against", metavar="FILE.h5", help="Compare with this run's policy, on the same paths.")
+@click.option("--antithetic", is_flag=True, help="Draw Brownian paths in opposite pairs.")
+@options.risk_option
+@click.option("--dtype", default="float64", metavar="TYPE", help="float64 (default) or float32.")
+@options.device_options
+@options.mpi_option
+@options.json_option
+def evaluate(
+    file: str | None, spec: str | None, assignments: tuple[str, ...], seed: int | None, against: str | None,
+    risk: str | None, mpi: bool | None, as_json: bool, **settings: Any,
+) -> None:  # fmt: skip
+    """Score the policy in FILE on fresh paths, or without FILE, the problem's known solution."""
+    from .. import evaluation
+    from ..progress import announcing
+    from ..ranks import Ranks
+    from ..storage import load
+    from . import loading
+
+    began, ranks = time.perf_counter(), Ranks(loading.wants_mpi(mpi))
+    with ranks.together(), announcing():
+        saved = None if file is None else load(file)
+        problem = loading.problem_of(saved, spec, loading.parse_assignments(assignments))
+        if saved:
+            policy, seed, risk = saved.policy, saved.settings["seed"] if seed is None else seed, risk or saved.settings["risk"]
+        elif (policy := problem.solution) is None:
+            raise ValueError(f"{type(problem).__name__} has no known solution with these parameters. Give a results file.")
+        reference = load(against).policy if against else "solution" if saved else None
+        estimate = evaluation.evaluate(problem, policy, seed=seed or 0, reference=reference, risk=risk, mpi=bool(mpi), **settings)
+    if ranks.rank == 0:
+        _report(as_json, estimate.summary() | {"seconds": time.perf_counter() - began}, str(estimate))
+
+
+@click.command()
+@options.problem_options()
+@options.network_options
+@click.option("--preset", type=click.Choice(["paper"]), help="Check the paper's network.")
+@click.option("--paths", type=COUNT, help="Default: 32.")
+@click.option("--seed", type=COUNT, default=0)
+@options.risk_option
+@options.device_options
+@options.json_option
+def gradcheck(spec: str, assignments: tuple[str, ...], preset: str | None, as_json: bool, **settings: Any) -> None:
+    """Check the adjoint against central differences. Exits with 1 if they disagree."""
+    from .. import gradients, presets
+    from ..progress import announcing
+    from . import loading
+
+    values = loading.parse_assignments(assignments)
+    problem = loading.build_problem(loading.find_problem(spec), values)
+    network = loading.build_network(values, **{name: settings.pop(name) for name in NETWORK_OPTIONS})
+    with announcing():
+        check = gradients.gradcheck(problem, presets.paper_network(problem, network or "lstm") if preset else network, **settings)
+    _report(as_json, {"error": check.error, "passed": check.passed, "errors": check.errors}, str(check))
+    if not check.passed:
+        raise SystemExit(1)
+
+
+@click.command()
+@options.problem_options(required=False)
+@options.json_option
+def problems(spec: str | None, assignments: tuple[str, ...], as_json: bool) -> None:
+    """List the built-in problems, or the one named, with the parameters that --set can change."""
+    import inspect
+    import textwrap
+
+    from ..provenance import plain_parameters
+    from . import loading
+
+    listing, values = {}, loading.parse_assignments(assignments)
+    for name in [spec] if spec else loading.BUILT_IN:
+        problem = loading.build_problem(loading.find_problem(name), values)
+        listing[name] = {"about": inspect.cleandoc(type(problem).__doc__ or ""), "parameters": plain_parameters(problem)}
+    blocks = []
+    for name, entry in listing.items():
+        settings = textwrap.fill("  ".join(f"{k}={str(v).replace(' ', '')[:40]}" for k, v in dict(entry["parameters"]).items()), 100)
+        blocks.append(f"{name}\n" + textwrap.indent(f"{entry['about']}\n\n{settings}", "    "))
+    _report(as_json, listing, "\n\n".join(blocks))

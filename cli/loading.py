@@ -1,0 +1,162 @@
+"""From what was typed to problems and networks."""
+
+from __future__ import annotations
+
+import ast
+import copy
+import dataclasses
+import importlib.util
+import inspect
+import math
+import sys
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from .. import checks
+from ..networks import Network, network_from
+from ..problem import SETTINGS, Problem, parameters
+from ..problems import BUILT_IN
+from ..provenance import UNSAVED, plain_parameters
+from ..ranks import launched_ranks
+from ..result import Result
+from ..tracing.record import blaming
+
+POLICY = "policy."
+_WORDS = {"true": True, "false": False, "none": None, "null": None, "inf": math.inf, "infinity": math.inf, "nan": math.nan}
+
+
+def parse_value(text: str) -> Any:
+    """A number, a fraction such as 29/365, true, false, none or a list of these; anything else is text."""
+
+    def value(node: ast.expr) -> Any:
+        if isinstance(node, ast.Tuple | ast.List):
+            return [value(item) for item in node.elts]
+        if isinstance(node, ast.Name):
+            return _WORDS[node.id.lower()]
+        if isinstance(node, ast.UnaryOp) and isinstance(node.op, ast.USub):
+            return -value(node.operand)
+        if isinstance(node, ast.BinOp) and isinstance(node.op, ast.Div):
+            return value(node.left) / value(node.right)
+        return ast.literal_eval(node)
+
+    text = text.strip()
+    try:
+        return value(ast.parse(text.replace("\N{MINUS SIGN}", "-"), mode="eval").body)
+    except (SyntaxError, ValueError, KeyError, TypeError, ArithmeticError, RecursionError):
+        return text
+
+
+def parse_assignments(assignments: Iterable[str]) -> dict[str, Any]:
+    values = {}
+    for assignment in assignments:
+        name, equals, text = assignment.partition("=")
+        name = name.strip().replace("-", "_")
+        if not (name and equals and text.strip()):
+            raise ValueError(f"{assignment!r} is not of the form NAME=VALUE, such as sigma=0.3.")
+        if name in values:
+            raise ValueError(f"{name} is set twice. Keep one.")
+        values[name] = parse_value(text)
+    return values
+
+
+def _from_file(path: Path, name: str) -> Any:
+    if not path.is_file():
+        raise ValueError(f"There is no file {path}. Give the problem as FILE.py:Class.")
+    spec = importlib.util.spec_from_file_location(f"sddenet_user_{path.stem}", path)
+    assert spec is not None and spec.loader is not None
+    module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
+    sys.path.append(str(path.resolve().parent))  # as for a script, so that it can import its neighbours
+    with blaming(path):
+        spec.loader.exec_module(module)
+    found = {
+        key: value
+        for key, value in vars(module).items()
+        if isinstance(value, Problem) or (isinstance(value, type) and issubclass(value, Problem) and value is not Problem)
+    }
+    own = [key for key, value in found.items() if value.__module__ == spec.name and isinstance(value, type)]
+    if not found:
+        raise ValueError(f"{path} defines no subclass of sddenet.Problem.")
+    if not name and len(own) != 1:
+        raise ValueError(f"Say which problem, as in {path}:{next(iter(found))}. The file has {', '.join(found)}.")
+    return found[checks.choice(f"problem in {path}:", name or own[0], found)]
+
+
+def find_problem(spec: str) -> Any:
+    """The class, or the instance, that `spec` names."""
+    if spec.endswith(".py"):
+        return _from_file(Path(spec).expanduser(), "")
+    file, _, name = spec.rpartition(":")
+    if file.endswith(".py"):
+        return _from_file(Path(file).expanduser(), name)
+    return BUILT_IN[checks.choice("problem", spec.strip().lower(), [*BUILT_IN, "FILE.py:Class"])]
+
+
+def _like(name: str, value: Any, current: Any) -> Any:
+    """A typed value, made the kind of thing that it replaces."""
+    if isinstance(current, bool):
+        if value not in (True, False):
+            raise ValueError(f"{name} must be true or false, not {value!r}.")
+        return bool(value)
+    if isinstance(current, int | float | np.number) and value is not None:
+        if not isinstance(value, int | float) or isinstance(value, bool) or math.isnan(value):
+            raise ValueError(f"{name} must be one number, such as 0.25, not {value!r}.")
+        return int(value) if isinstance(current, int) and not value % 1 else float(value)
+    if isinstance(current, np.ndarray):
+        return checks.real_array(name, value)
+    return str(value) if isinstance(current, str) else tuple(value) if isinstance(current, tuple) and isinstance(value, list) else value
+
+
+def build_problem(source: Any, values: dict[str, Any]) -> Problem:
+    """Values go to the constructor where it takes them, so that whatever it derives from them follows."""
+    values = {name: value for name, value in values.items() if not name.startswith(POLICY)}
+    if isinstance(source, Problem) and dataclasses.is_dataclass(source):
+        source, values = type(source), {f.name: getattr(source, f.name) for f in dataclasses.fields(source) if f.init} | values
+    accepted = inspect.signature(source).parameters if isinstance(source, type) else {}
+    given = {name: _like(name, value, accepted[name].default) for name, value in values.items() if name in accepted}
+    with blaming(source):
+        problem = source(**given) if isinstance(source, type) else copy.copy(source)
+    settable = [name for name in (*parameters(problem), *SETTINGS) if not isinstance(getattr(type(problem), name, None), property)]
+    for name in values.keys() - given.keys():
+        checks.choice("parameter", name, list(dict.fromkeys([*accepted, *settable])))
+        object.__setattr__(problem, name, _like(name, values[name], getattr(problem, name, None)))
+    return problem  # type: ignore[no-any-return]
+
+
+def build_network(values: dict[str, Any], policy: str | None, **options: str | None) -> Network | None:
+    """The network from its options and any `policy.NAME` values, or None if nothing is said of it."""
+    settings = {name: parse_value(text) for name, text in options.items() if text is not None}
+    settings |= {"kind": policy.lower()} if policy else {}
+    settings |= {name.removeprefix(POLICY): value for name, value in values.items() if name.startswith(POLICY)}
+    return network_from({"kind": "lstm"} | settings) if settings else None
+
+
+def wants_mpi(flag: bool | None) -> bool:
+    if flag is None and launched_ranks() > 1:
+        raise ValueError(
+            f"This is one of {launched_ranks()} copies started together. Add --mpi to share one run among them, "
+            "or --no-mpi if each has a run and a file of its own."
+        )
+    return bool(flag)
+
+
+def problem_of(saved: Result | None, spec: str | None, values: dict[str, Any]) -> Problem:
+    """The problem that a run was trained on, with its saved parameters unless `values` changes them."""
+    if spec is None and not (saved and saved.problem["built_in"]):
+        owner = f"This run was trained on your own {saved.problem['name']}" if saved else "No results file was given"
+        raise ValueError(f"{owner}. Name the problem with --problem, as in --problem model.py:Class.")
+    source = BUILT_IN[checks.choice("problem", saved.problem["name"], BUILT_IN)] if saved and spec is None else find_problem(spec or "")
+    kind = source if isinstance(source, type) else type(source)
+    if saved is None or (BUILT_IN.get(saved.problem["name"]) is not kind and saved.problem["name"] != kind.__name__):
+        return build_problem(source, values)
+    kept = {name: value for name, value in saved.problem["parameters"].items() if name not in values}
+    unsaved = [name for name, value in kept.items() if UNSAVED in str(value)]
+    if unsaved and saved.problem["built_in"]:
+        raise ValueError(f"{', '.join(unsaved)} could not be stored in the file. Give it with --set, or use sd.evaluate.")
+    accepted = inspect.signature(kind).parameters
+    kept = {name: value for name, value in kept.items() if name not in unsaved and (name in accepted or hasattr(source, name))}
+    # Only what differs from the class's own values is passed on, so that derived ones follow `values`.
+    own = plain_parameters(build_problem(source, {name: value for name, value in kept.items() if name in accepted}))
+    return build_problem(source, {name: value for name, value in kept.items() if name in accepted or own.get(name) != value} | values)

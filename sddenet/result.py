@@ -1,0 +1,66 @@
+"""What a training run leaves behind."""
+
+from __future__ import annotations
+
+import os
+from dataclasses import dataclass, field
+from typing import Any
+
+from .checks import Array
+from .evaluation import Comparison, Estimate, plus_minus, table
+from .policy import Policy
+
+
+@dataclass(eq=False)
+class Result:
+    policy: Policy
+    problem: dict[str, Any]  # name, parameters, maximize, state_names, control_names, fingerprint
+    settings: dict[str, Any]  # as resolved, with the seed
+    versions: dict[str, str]
+    curve: dict[str, Array]  # iteration, seconds, objective and penalty, on fixed validation paths
+    iterations: int
+    seconds: float
+    finished: bool
+    skipped: int = 0  # batches that were not finite, and so left out of training
+    levelled_off: bool | None = None
+    notes: list[str] = field(default_factory=list)
+    test: Estimate | None = None  # on fresh paths, in float64
+    constant: Comparison | None = None  # the best constant control, on the same paths
+    half_step: Estimate | None = None  # the same problem, solved again with half the step
+    curve_reference: float | None = None  # the reference policy on the validation paths
+    samples: dict[str, Array] = field(default_factory=dict)  # t, x, u, objective; reference_x, reference_u
+    checkpoint: dict[str, Any] | None = None  # what an unfinished run needs to go on
+
+    def save(self, path: str | os.PathLike[str], *, overwrite: bool = False) -> None:
+        """Write one HDF5 file, atomically. An existing file is replaced only with `overwrite`."""
+        from .storage import save
+
+        save(self, path, overwrite)
+
+    def rows(self) -> list[tuple[str, str]]:
+        rows = self.test.rows() if self.test else [("objective", "not estimated, as the run is unfinished")]
+        if self.constant:
+            rows.append(("gain over best constant", plus_minus(-self.constant.difference, self.constant.difference_stderr)))
+        if self.half_step and self.test:
+            change = plus_minus(self.half_step.mean - self.test.mean, (self.half_step.stderr**2 + self.test.stderr**2) ** 0.5)
+            rows.append(("at half the step", f"{plus_minus(self.half_step.mean, self.half_step.stderr)}, a change of {change}"))
+        state = {True: ", levelled off", False: ", still improving: more iterations may help", None: ""}[self.levelled_off]
+        rows.append(("training", f"{self.iterations:,} iterations in {self.seconds:.1f} s{state}"))
+        if self.skipped:
+            rows.append(("skipped batches", f"{self.skipped:,} were not finite"))
+        return rows + [("note", note) for note in self.notes]
+
+    def summary(self) -> dict[str, Any]:
+        """Plain values, for JSON."""
+        estimate = self.test.summary() if self.test else dict.fromkeys(("objective", "stderr", "gap"))
+        constant, half_step = self.constant, self.half_step
+        return estimate | {
+            "seconds": self.seconds, "iterations": self.iterations, "finished": self.finished,
+            "levelled_off": self.levelled_off, "skipped": self.skipped, "notes": self.notes,
+            "gain_over_constant": constant and -constant.difference, "gain_stderr": constant and constant.difference_stderr,
+            "half_step": half_step and half_step.summary(), "parameters": self.policy.parameter_count,
+            "problem": self.problem["name"], "seed": self.settings["seed"], "device": self.settings["device"],
+        }  # fmt: skip
+
+    def __repr__(self) -> str:
+        return table(self.rows())

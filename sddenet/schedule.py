@@ -1,0 +1,53 @@
+"""How long to train, and at what learning rate.
+
+The default recipe trains in rounds, each twice as long as the last, with a warm-up and a cosine
+decay. Each round ends on a finished policy, and the run stops once a round brings almost nothing.
+"""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+
+FIRST_ROUND = 250
+ROUNDS = 7
+PEAK_RATE = 0.02
+# A round is worth another if it gains this share of the spread of the paths' costs, times the
+# square root of its length over the first round's: a long round has to earn more.
+WORTHWHILE = 1e-4
+
+
+@dataclass(frozen=True)
+class Schedule:
+    iterations: int | None  # None leaves it to the gains
+    peak: float
+    steps: tuple[tuple[int, float], ...] = ()  # a preset's constant rates, each from its iteration on
+
+    @property
+    def ends(self) -> list[int]:
+        """The iteration at which each round ends."""
+        total = self.iterations
+        if total is None:
+            return [FIRST_ROUND * (2 ** (i + 1) - 1) for i in range(ROUNDS)]
+        if self.steps:
+            return [total]
+        return [end for end in (total // 16, total // 4) if end >= FIRST_ROUND // 2] + [total]
+
+    def round_at(self, iteration: int) -> range:
+        ends = self.ends
+        index = next(i for i, end in enumerate(ends) if iteration < end)
+        return range(ends[index - 1] if index else 0, ends[index])
+
+    def rate(self, iteration: int, span: range) -> float:
+        if self.steps:
+            return next(rate for start, rate in reversed(self.steps) if iteration >= start)
+        done = iteration - span.start
+        return self.peak * min((done + 1) / min(0.1 * len(span), 100), 1.0) * (1 + math.cos(math.pi * done / len(span))) / 2
+
+    def check_every(self, span: range) -> int:
+        """Iterations between points of the training curve."""
+        return max(len(span) // 200, 100) if self.steps else max(min(len(span) // 10, 500), len(span) // 200, 25)
+
+
+def worthwhile(gain: float, spread: float, length: int) -> bool:
+    return gain > WORTHWHILE * spread * math.sqrt(length / FIRST_ROUND)
