@@ -70,12 +70,12 @@ class Pilot:
         for j, unit in enumerate(np.eye(len(control))):
             room = self.model.high[j] - control[j], self.model.low[j] - control[j]
             direction, most = unit * np.sign(max(room, key=abs)), min(max(map(abs, room)) / 2, 1e12)
-            size, verdicts = min(guess[j] if guess is not None and guess[j] else size, most), set()
+            size, verdicts = min((guess[j] if guess is not None and guess[j] else size) / 4, most), set()
             while 1e-12 < size <= most:
                 near, far = (self._losses(control + i * size * direction) - base for i in (1, 2))
-                curve, slope = abs(np.mean(far / 2 - near)), math.sqrt(np.mean((2 * near - far / 2) ** 2))
-                too_large = not (2 * curve <= slope + floor and math.isfinite(slope))
-                scales[j] = scales[j] if too_large else size * (slope > floor)
+                curve, slope = (math.sqrt(np.mean(part**2)) for part in (far / 2 - near, 2 * near - far / 2))
+                too_large = not (6 * curve <= slope + floor and math.isfinite(slope))
+                scales[j] = scales[j] if too_large else 4 * size * (slope > floor)
                 verdicts.add(too_large)
                 if len(verdicts) == 2:
                     break
