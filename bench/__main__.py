@@ -1,0 +1,103 @@
+"""The benchmark's commands."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import click
+
+from sddenet.engine.device import DTYPES, core_count
+from sddenet.problems import BUILT_IN
+
+from . import accuracy, gpu, scaling, steps, waiting
+from .cases import PAPER, Case
+from .rivals import FRAMEWORKS
+
+COUNT = click.IntRange(1)
+device_option = click.option("--device", type=click.Choice(["cpu", "cuda"]), default="cpu")
+
+
+def _out(name: str) -> Any:
+    return click.option(
+        "--out", type=click.Path(dir_okay=False, path_type=Path), default=f"bench-{name}.h5", help="The results file."
+    )
+
+
+def _several(flag: str, name: str, choices: Sequence[str], default: Sequence[str] = ()) -> Any:
+    return click.option(
+        flag, name, type=click.Choice(choices), multiple=True, default=default or choices, help="May be repeated."
+    )
+
+
+rival_option = _several("--rival", "frameworks", FRAMEWORKS, ["jax", "torch"])
+
+
+@click.group(context_settings={"show_default": True})
+def main() -> None:
+    """Measure sddenet. With no command, `steps` runs, and takes the options."""
+
+
+@main.command("steps")
+@device_option
+@_several("--case", "names", PAPER)
+@rival_option
+@click.option("--batch", type=COUNT, default=128)
+@click.option("--dtype", type=click.Choice(DTYPES), default="float32")
+@click.option("--threads", type=click.IntRange(1, core_count()), default=core_count())
+@click.option("--turns", type=COUNT, default=7, help="Timed turns of each rival.")
+@click.option("--memory/--no-memory", default=True, help="Measure peak memory.")
+@_out("steps")
+def steps_command(
+    names: Sequence[str], frameworks: Sequence[str], turns: int, memory: bool, out: Path, **sizes: Any
+) -> None:
+    """Time a training step beside JAX and PyTorch.
+
+    The rival torch-compile is left out by default, as it compiles slowly.
+    """
+    steps.run([Case(name, **sizes) for name in names], list(dict.fromkeys(frameworks)), turns, memory, out)
+
+
+@main.command("scaling")
+@device_option
+@_several("--sweep", "names", list(scaling.SWEEPS))
+@_out("scaling")
+def scaling_command(**options: Any) -> None:
+    """Time a step as each size changes."""
+    scaling.run(**options)
+
+
+@main.command("accuracy")
+@device_option
+@_several("--problem", "problems", list(BUILT_IN))
+@click.option("--seeds", type=COUNT, default=5)
+@click.option("--preset", type=click.Choice(["paper"]), help="Time the paper's recipe in place of the default one.")
+@_out("accuracy")
+def accuracy_command(**options: Any) -> None:
+    """Time the whole training command, and measure its gap."""
+    accuracy.run(**options)
+
+
+@main.command("waiting")
+@device_option
+@_out("waiting")
+def waiting_command(**options: Any) -> None:
+    """Time start-up, compiling and all that is not training."""
+    waiting.run(**options)
+
+
+@main.command("gpu")
+@click.option("--device", type=click.Choice(["cpu", "cuda"]), default="cuda", help="cpu is a rehearsal.")
+@rival_option
+@click.option("--sanitizer", default="compute-sanitizer", help="The program, if it is not on the PATH.")
+@_out("gpu")
+def gpu_command(**options: Any) -> None:
+    """Check and time a GPU, within eight minutes."""
+    sys.exit(0 if gpu.run(**options) else 1)
+
+
+if __name__ == "__main__":
+    given = sys.argv[1:]
+    main(given if given and (given[0] == "--help" or not given[0].startswith("-")) else ["steps", *given])

@@ -1,0 +1,107 @@
+"""Everything that needs a real GPU, in one command that ends within eight minutes and needs no network."""
+
+from __future__ import annotations
+
+import os
+import signal
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import NamedTuple
+
+import h5py
+
+from sddenet.engine.device import core_count
+
+from . import report
+from .report import Row
+
+CHECK_SECONDS = 170  # for the checks, which run side by side
+TOTAL_SECONDS = 460  # the timings, which run alone, share what the checks leave
+SANITIZERS = ("memcheck", "racecheck", "initcheck")
+BATCHES = {"cuda": (128, 16384), "cpu": (16, 128)}  # the frameworks take minutes for a large batch on a CPU
+
+
+class Part(NamedTuple):
+    name: str
+    command: Sequence[str]
+
+
+def run_part(part: Part, seconds: float) -> Row:
+    """Run a part to its end or its time limit, and keep what it printed. No failure escapes."""
+    started = time.monotonic()
+    try:
+        process = subprocess.Popen(
+            part.command,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.STDOUT,
+            text=True,
+            errors="replace",
+            start_new_session=True,
+        )
+    except OSError as error:
+        status, output = "failed", f"Cannot start {part.command[0]}: {error}"
+    else:
+        try:
+            output = process.communicate(timeout=seconds)[0]
+            status = "failed" if process.returncode else "passed"
+        except (subprocess.TimeoutExpired, KeyboardInterrupt) as stop:
+            os.killpg(process.pid, signal.SIGKILL)  # with its workers, which would keep the GPU busy
+            status, output = "timed out", process.communicate()[0]
+            if isinstance(stop, KeyboardInterrupt):
+                raise
+    print(f"--- {part.name}: {status}\n{output}", flush=True)
+    return {"part": part.name, "status": status, "seconds": time.monotonic() - started, "output": output}
+
+
+def _checks(device: str, sanitizer: str) -> list[Part]:
+    def check(name: str, *more: str) -> list[str]:
+        return [sys.executable, "-m", "bench.device_checks", name, device, *more]
+
+    watched = [
+        Part(tool, [sanitizer, "--tool", tool, "--error-exitcode", "1", "--print-limit", "20", *check("launches")])
+        for tool in SANITIZERS
+    ]
+    return [
+        Part("versions", check("versions")),
+        *(Part(f"parity {dtype}", check("cpu_parity", dtype)) for dtype in ("float32", "float64")),
+        Part("gradients", check("gradients")),
+        *(watched if device == "cuda" else [Part("launches, with no sanitizer", check("launches"))]),
+        Part("training", check("training")),
+    ]
+
+
+def run(device: str, frameworks: Sequence[str], sanitizer: str, out: Path) -> bool:
+    """Whether every part passed."""
+    started, batches = time.monotonic(), BATCHES[device]
+
+    def left(seconds: float) -> float:
+        return max(started + seconds - time.monotonic(), 0.0)
+
+    with ThreadPoolExecutor(core_count()) as pool:
+        rows = list(pool.map(lambda part: run_part(part, left(CHECK_SECONDS)), _checks(device, sanitizer)))
+    report.save(out, {"parts": rows}, device=device)
+    with tempfile.TemporaryDirectory() as folder:
+        for index, batch in enumerate(batches):
+            options = [
+                f"--device={device}",
+                f"--batch={batch}",
+                "--turns=3",
+                "--no-memory",
+                f"--out={folder}/{batch}.h5",
+            ]
+            command = [sys.executable, "-m", "bench", "steps", *options, *(f"--rival={name}" for name in frameworks)]
+            rows.append(
+                run_part(Part(f"timings, batch {batch}", command), left(TOTAL_SECONDS) / (len(batches) - index))
+            )
+            report.save(out, {"parts": rows}, device=device)
+            for path in Path(folder).glob("*.h5"):
+                with h5py.File(path) as source, h5py.File(out, "a") as target:
+                    source.copy("steps", target, f"batch {path.stem}")
+                    target[f"batch {path.stem}"].attrs.update(source.attrs)
+    report.show(f"Checks and timings on {device}", rows, ["part", "status", "seconds"])
+    return all(row["status"] == "passed" for row in rows)

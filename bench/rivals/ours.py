@@ -1,0 +1,39 @@
+"""sddenet's own step, with the paper's plain Adam and no antithetic pairs, as the frameworks have it."""
+
+from __future__ import annotations
+
+from sddenet.checks import Array
+from sddenet.engine import new_engine
+from sddenet.engine.device import choose_device
+from sddenet.policy import Policy
+from sddenet.sampling import Sampler
+from sddenet.stepper import Stepper
+
+from ..cases import RATE, Case
+from . import Rival, parameters
+
+
+class Ours(Rival):
+    def __init__(self, case: Case) -> None:
+        super().__init__(case)
+        self.model, policy = case.build()
+        self.device, self.iteration = choose_device(case.device, case.threads), 0
+        self.stepper = Stepper(self.model, policy, self.device, case.dtype, case.batch, 0, paper=True)
+
+    def run(self, steps: int) -> None:
+        for _ in range(steps):
+            self.stepper.step(self.iteration, RATE)
+            self.iteration += 1
+        engine = self.stepper.engine
+        engine.to_host(engine.weights[:1])
+
+    def gradient(self, policy: Policy, history: Array, noise: Array) -> tuple[float, dict[str, Array]]:
+        dtype, paths = self.case.dtype, range(len(noise))
+        engine = new_engine(self.model, policy, self.device, dtype, len(paths), training=True)
+        sampler = Sampler(self.model, 0, "parity", dtype, history=history, noise=noise)
+        gradient = engine.to_host(engine.gradient(sampler, paths)[0]) / len(paths)
+        objective, penalty, _ = engine.scores(sampler, paths)
+        return float((self.model.sign * objective + penalty).mean()), parameters(policy.tensors(gradient))
+
+    def device_bytes(self) -> int:
+        return int(self.stepper.engine.xp.get_default_memory_pool().total_bytes())

@@ -1,0 +1,36 @@
+"""The time of a training step on the paper's six cases, beside JAX and PyTorch."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from pathlib import Path
+
+from sddenet.engine.device import choose_device
+
+from . import plots, report
+from .cases import Case
+from .race import MEMORY_METHOD, METHOD, Track
+from .rivals import OURS
+
+COLUMNS = "case batch rival unroll ms iqr_ms times_ours paths_per_s share_percent matrix_gflops peak_mb compile_s error"
+COMPILE_METHOD = (
+    "Compile s is building the rival and its first step, without the trial of unrolls. sddenet and torch-compile "
+    "load what their caches hold; `python -m bench waiting` times sddenet's empty cache."
+)
+
+
+def run(cases: Sequence[Case], frameworks: Sequence[str], turns: int, memory: bool, out: Path) -> None:
+    title = f"A training step in {cases[0].dtype} on {choose_device(cases[0].device, cases[0].threads).name}"
+    method, rows = f"{METHOD} {MEMORY_METHOD} {COMPILE_METHOD}", []
+    with Track(turns, 0.15) as track:
+        for case in cases:
+            raced = track.race(case, frameworks)
+            peaks = track.peaks(case, [OURS, *frameworks]) if memory else [math.nan] * len(raced)
+            rows += [{**row, "peak_mb": peak} for row, peak in zip(raced, peaks, strict=True)]
+            report.progress(
+                f"{case.name}, batch {case.batch}: " + ", ".join(f"{r['rival']} {r['ms']:.3g} ms" for r in raced)
+            )
+            report.save(out, {"steps": rows}, title=title, method=method)  # a run that is cut short keeps its cases
+    report.show(title, rows, COLUMNS.split(), method)
+    plots.steps(rows, title, out.with_suffix(".png"))
