@@ -221,6 +221,8 @@ def llvm_unary(function: Any, name: str) -> None:
     @defines(function, same_type, (LanesType,))
     def codegen(context: Any, builder: Any, signature: Any, args: Any) -> Any:
         kind = signature.args[0]
+        if on_gpu(builder):  # NVVM has few of LLVM's intrinsics, and all of these in libdevice
+            return call(builder, f"__nv_{name}{'f' * (kind.size == 4)}", kind.llvm, args[0])
         vector = f"v{kind.width}" if kind.width > 1 else ""
         return call(builder, f"llvm.{name}.{vector}f{8 * kind.size}", kind.llvm, args[0])
 

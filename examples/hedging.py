@@ -1,0 +1,57 @@
+"""Hedging a sold call under proportional costs. With entropic risk, the objective is its indifference price.
+
+sddenet train --problem examples/hedging.py:Hedging --risk entropic:10
+"""
+
+from dataclasses import dataclass
+
+import numpy as np
+from scipy.special import ndtr
+
+import sddenet as sd
+
+
+@dataclass
+class Hedging(sd.Problem):
+    """The state is the log price and the shares held; the control is the shares to hold next."""
+
+    horizon: float = 0.08
+    steps: int = 20
+    sigma: float = 0.2
+    strike: float = 1.0
+    cost: float = 1e-3
+    aversion: float = 10.0  # only for the Whalley-Wilmott rule
+
+    state_dim = 2
+    noise_dim = 1
+    state_names = ("log price", "shares held")
+    control_names = ("hedge",)
+
+    def drift(self, t, x, u):
+        return [-(self.sigma**2) / 2, (u[0] - x[1]) * self.steps / self.horizon]
+
+    def diffusion(self, t, x, u):
+        return [[self.sigma], [0.0]]
+
+    def running(self, t, x, u):
+        trade = u[0] - x[1]
+        return np.exp(x[0]) * (trade + self.cost * abs(trade)) * self.steps / self.horizon
+
+    def terminal(self, x):
+        price = np.exp(x[0])
+        return np.maximum(price - self.strike, 0.0) - x[1] * price
+
+    def whalley_wilmott(self, t, x, u):
+        """Trade only to stay within a band around the Black-Scholes delta."""
+        price, spread = np.exp(x[0]), self.sigma * np.sqrt(self.horizon - t)
+        d1 = (x[0] - np.log(self.strike)) / spread + spread / 2
+        gamma = np.exp(-(d1**2) / 2) / (np.sqrt(2 * np.pi) * price * spread)
+        band = (1.5 * self.cost * price * gamma**2 / self.aversion) ** (1 / 3)
+        return np.clip(x[1], ndtr(d1) - band, ndtr(d1) + band)
+
+
+if __name__ == "__main__":
+    problem = Hedging()
+    risk = sd.Entropic(problem.aversion)
+    result = sd.train(problem, risk=risk)
+    print(sd.evaluate(problem, result.policy, risk=risk, reference=problem.whalley_wilmott))
