@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import dataclasses
-import itertools
 import subprocess
 import sys
 import time
@@ -21,7 +20,6 @@ from . import parity, report
 from .cases import PAPER, SMALL, Case
 from .rivals.ours import Ours
 
-EVERY = [f"{problem}-{network}" for problem, network in itertools.product(SMALL, NETWORKS)]
 # Each network, and each problem, once: a gradient check and a sanitizer take many launches' time.
 DIAGONAL = [f"{problem}-{network}" for problem, network in zip(SMALL, NETWORKS, strict=True)]
 GAP_TOLERANCE = 0.002  # of the reference's objective: this shows that training works, not how well
@@ -36,7 +34,7 @@ def _each(cases: Iterable[Case], check: Callable[[Case], str]) -> None:
             outcome, failures = f"FAILED\n{traceback.format_exc()}", failures + 1
         print(f"{case.name}, {case.dtype}, {case.batch} paths: {outcome}", flush=True)
     if failures:
-        raise AssertionError(f"{failures} cases failed.")
+        raise AssertionError(f"Failed cases: {failures}")
 
 
 def versions(device: str) -> None:
@@ -50,7 +48,7 @@ def versions(device: str) -> None:
 def _against_cpu(case: Case) -> str:
     """On given noise, and then over training steps on the noise that each device makes for itself."""
     pair, inputs = [Ours(case), Ours(dataclasses.replace(case, device="cpu", threads=1))], parity.inputs(case)
-    error = parity.require_same("given noise", pair[0].gradient(*inputs), pair[1].gradient(*inputs), case.dtype)
+    error = parity.require_same("given noise", pair[0].own_gradient(*inputs), pair[1].own_gradient(*inputs), case.dtype)
     outcomes = []
     for rival in pair:
         rival.run(2 * (case.dtype == "float64"))  # in float32, Adam would blow up the rounding of tiny gradients
@@ -61,10 +59,11 @@ def _against_cpu(case: Case) -> str:
     return f"error {error:.1e} on given noise, {own:.1e} on its own"
 
 
-def cpu_parity(device: str, dtype: str) -> None:
-    """Every problem and network with a ragged batch, and in float32 the paper's sizes too."""
-    small = [Case(name, 37, dtype, device).small() for name in EVERY]
-    _each([*small, *(Case(name, device=device) for name in PAPER if dtype == "float32")], _against_cpu)
+def cpu_parity(device: str, problem: str, dtype: str) -> None:
+    """Every network with a ragged batch, and in float32 the paper's sizes too."""
+    names = [f"{problem}-{network}" for network in NETWORKS]
+    paper = [Case(name, device=device) for name in names if name in PAPER and dtype == "float32"]
+    _each([*(Case(name, 37, dtype, device).small() for name in names), *paper], _against_cpu)
 
 
 def _gradient(case: Case) -> str:

@@ -15,9 +15,10 @@ from typing import NamedTuple
 
 import h5py
 
-from sddenet.engine.device import core_count
+from sddenet.engine.device import DTYPES, core_count
 
 from . import report
+from .cases import SMALL
 from .report import Row
 
 CHECK_SECONDS = 170  # for the checks, which run side by side
@@ -68,7 +69,7 @@ def _checks(device: str, sanitizer: str) -> list[Part]:
     ]
     return [
         Part("versions", check("versions")),
-        *(Part(f"parity {dtype}", check("cpu_parity", dtype)) for dtype in ("float32", "float64")),
+        *(Part(f"parity, {name}, {dtype}", check("cpu_parity", name, dtype)) for name in SMALL for dtype in DTYPES),
         Part("gradients", check("gradients")),
         *(watched if device == "cuda" else [Part("launches, with no sanitizer", check("launches"))]),
         Part("training", check("training")),

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from typing import Any
+
 import numpy as np
 
 from sddenet.checks import Array
@@ -29,7 +31,10 @@ def inputs(case: Case) -> tuple[Policy, Array, Array]:
 
 def require_same(what: str, actual: Outcome, expected: Outcome, dtype: str) -> float:
     """The worst relative error, over the loss and each tensor's gradient. A NaN or a zero gradient fails."""
-    pairs = {"loss": (actual[0], expected[0]), **{name: (actual[1][name], g) for name, g in expected[1].items()}}
+    pairs: dict[str, tuple[Any, Any]] = {
+        "loss": (actual[0], expected[0]),
+        **{name: (actual[1][name], g) for name, g in expected[1].items()},
+    }
     with np.errstate(all="ignore"):
         errors = {
             name: np.linalg.norm(np.subtract(a, b, dtype=float)) / np.linalg.norm(np.float64(b))

@@ -13,7 +13,7 @@ import numpy as np
 
 from . import parity, worker
 from .cases import Case
-from .report import Row
+from .report import Row, blas
 from .rivals import MATRIX, OURS, matrix
 
 PAUSE = 0.05  # seconds between turns, for the last rival's spinning threads to go to sleep
@@ -22,7 +22,7 @@ METHOD = (
     "A step is sampling, forward, adjoint and Adam. Each rival has its own process on the same cores, and they take "
     "turns; ms is the median of the turns' means, and IQR their interquartile range. Share is 6 × weights × cells × "
     "paths operations a step over the best rate of a square matrix product (NumPy's, or CuPy's on a GPU) among the "
-    "same turns. Error is the worst relative difference from sddenet's loss and gradient."
+    f"same turns; NumPy has {blas()}. Error is the worst relative difference from sddenet's loss and gradient."
 )
 MEMORY_METHOD = (
     "Peak MB is of a fresh process that builds one rival and takes a few steps: its peak resident memory, imports "

@@ -13,6 +13,7 @@ from typing import Any
 
 import h5py
 import numpy as np
+import threadpoolctl
 from rich import box
 from rich.console import Console
 from rich.table import Table
@@ -32,12 +33,18 @@ HEADINGS = {
 }
 
 
+def blas() -> str:
+    """NumPy's library and the kernels that it chose, which may use narrower vectors than the processor has."""
+    found = (pool for pool in threadpoolctl.threadpool_info() if pool["user_api"] == "blas")
+    return "; ".join(f"{pool['internal_api']} {pool['version']}, {pool.get('architecture')} kernels" for pool in found)
+
+
 def environment() -> dict[str, str]:
     processors = re.findall(r"model name\s*: (.+)", Path("/proc/cpuinfo").read_text()) or [platform.machine()]
     found = {
         d.name.lower(): d.version for d in importlib.metadata.distributions() if d.name.lower().startswith(PACKAGES)
     }
-    machine = {"processor": processors[0], "cores": str(core_count()), "system": platform.platform()}
+    machine = {"processor": processors[0], "cores": str(core_count()), "system": platform.platform(), "blas": blas()}
     return {
         **machine,
         "python": platform.python_version(),

@@ -54,7 +54,7 @@ SWEEPS = {
         (1, 100),
     ),
     "steps": Sweep("consumption-lstm", "steps and lags", _steps, (60, 180, 600), (60, 600)),
-    "window": Sweep("consumption-lstm", "lags of the memory, 600 steps", _window, (6, 60, 600)),
+    "window": Sweep("consumption-lstm", "window of the memory", _window, (6, 60, 600)),
     "threads": Sweep("portfolio-lstm", "threads", lambda v: {"threads": v}, (1, 2), (1, 2)),
     "precision": Sweep("portfolio-lstm", "bits of a float", lambda v: {"dtype": f"float{v}"}, (32, 64), (32, 64)),
     "user": Sweep(

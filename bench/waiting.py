@@ -85,7 +85,7 @@ def _calls(name: str, saved: Path, device: str) -> Iterator[Row]:
             sd.simulate, problem, policy, paths=SIMULATED, device=device
         ),
         "gradcheck": functools.partial(sd.gradcheck, problem, device=device),
-        "save": functools.partial(result.save, saved),
+        "save": functools.partial(result.save, saved, overwrite=True),
         "load": functools.partial(sd.load, saved),
     }
     for what, call in calls.items():

@@ -1,12 +1,13 @@
 """The benchmark's rivals do the same work as sddenet, and its harness reports what happened."""
 
+import itertools
 import sys
 
 import h5py
 import numpy as np
 import pytest
 
-from bench import gpu, parity, steps
+from bench import device_checks, gpu, parity, steps
 from bench.cases import PAPER, Case
 from bench.rivals import rival_class
 from bench.rivals.ours import Ours
@@ -49,6 +50,22 @@ def test_parity_refuses_a_wrong_or_empty_result(loss, gradient, expected, blamed
         parity.require_same(
             "planted", (loss, {"gates": np.full(3, gradient)}), (1.0, {"gates": np.full(3, expected)}), "float64"
         )
+
+
+def test_device_parity_names_a_planted_fault_and_goes_on(monkeypatch, capsys):
+    honest = Ours.own_gradient
+
+    def faulty(self, *inputs):
+        loss, tensors = honest(self, *inputs)
+        return loss + (self.case.name == "markowitz-gru") * next(faults), tensors
+
+    faults = itertools.count()
+    monkeypatch.setattr(Ours, "own_gradient", faulty)
+    with pytest.raises(AssertionError, match="Failed cases: 1"):
+        device_checks.cpu_parity("cpu", "markowitz", "float64")
+    printed = capsys.readouterr().out
+    assert "markowitz-gru, float64, 37 paths: FAILED" in printed
+    assert "markowitz-mlp, float64, 37 paths: error" in printed
 
 
 def test_operations_count_the_warm_up_of_the_cell_alone():

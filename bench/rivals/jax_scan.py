@@ -68,7 +68,8 @@ class JaxScan(Rival):
         return {name: self._array(value.T) for name, value in parameters(policy.weights).items()}
 
     def _warm_up(self, w: Any, history: Any) -> Any:
-        start = jnp.pad(history[0], ((0, 0), (0, len(w["recurrent"]) - self.model.n)))
+        width = len(w["recurrent"])
+        start = jnp.pad(history[0], ((0, 0), (0, width)))[:, :width]  # the state may be the wider one
         inputs = history[1:-1], self.clock[: -self.model.steps]
         return jax.lax.scan(lambda s, xt: (_lstm(w, s, *xt), None), (start, start), inputs, unroll=self.unroll)[0]
 

@@ -28,12 +28,17 @@ class Ours(Rival):
         engine.to_host(engine.weights[:1])
 
     def gradient(self, policy: Policy, history: Array, noise: Array) -> tuple[float, dict[str, Array]]:
+        loss, tensors = self.own_gradient(policy, history, noise)
+        return loss, parameters(tensors)
+
+    def own_gradient(self, policy: Policy, history: Array, noise: Array) -> tuple[float, dict[str, Array]]:
+        """In sddenet's layout, which also covers the cells that the frameworks' versions lack."""
         dtype, paths = self.case.dtype, range(len(noise))
         engine = new_engine(self.model, policy, self.device, dtype, len(paths), training=True)
         sampler = Sampler(self.model, 0, "parity", dtype, history=history, noise=noise)
         gradient = engine.to_host(engine.gradient(sampler, paths)[0]) / len(paths)
         objective, penalty, _ = engine.scores(sampler, paths)
-        return float((self.model.sign * objective + penalty).mean()), parameters(policy.tensors(gradient))
+        return float((self.model.sign * objective + penalty).mean()), policy.tensors(gradient)
 
     def device_bytes(self) -> int:
         return int(self.stepper.engine.xp.get_default_memory_pool().total_bytes())
