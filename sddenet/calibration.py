@@ -168,7 +168,7 @@ class Pilot:
             level = (paths.u.mean(axis=(0, 1)) - policy.offset) / policy.scale
             slope = abs(policy.scale) * np.choose(policy.maps, [1.0, -np.expm1(-level), level * (1 - level), 1.0])
             wanted = np.nan_to_num(paths.u.std(axis=(0, 1)) / (slope * policy.gain), nan=1.0)
-        factor = np.clip(wanted, 0.1, np.where(policy.maps == controls.IDENTITY, 10.0, 3.0 / policy.gain))
+        factor = np.clip(wanted, 0.1, np.where(policy.maps == controls.SIGMOID, 3.0 / policy.gain, 10.0))
         changed.gain = policy.gain * factor
         changed.weights["output"] /= factor[:, None]
         return changed

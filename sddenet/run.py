@@ -19,7 +19,7 @@ from .calibration import Pilot
 from .divergence import REMEDY, DivergenceError, explain
 from .engine import new_engine
 from .engine.device import Device
-from .evaluation import Trial, costs
+from .evaluation import Trial, costs, mean_and_error
 from .kernels import controls
 from .model import Model
 from .networks import Network
@@ -27,7 +27,7 @@ from .policy import Policy, new_policy
 from .ranks import Ranks
 from .risk import Risk
 from .sampling import Sampler, fixed_history, generator
-from .schedule import Schedule, worthwhile
+from .schedule import FIRST_ROUND, Schedule, worthwhile
 from .stepper import Stepper
 
 log = logging.getLogger("sddenet")
@@ -170,25 +170,31 @@ class Run:
             spread = self.watch.losses(self.watch.run(self.stepper.engine)).std()
             self.best, self.levelled_off = policy, bool(gain <= 1e-4 * max(spread, abs(losses[0] - losses[-1])))
             return
-        with np.errstate(all="ignore"):
-            if self._best_losses is None:
-                self._best_losses = self._losses(self.best)
-            losses = self._losses(policy)
-            gain = np.nan_to_num(self._best_losses.mean(), nan=np.inf, posinf=np.inf) - np.nan_to_num(losses.mean(), nan=np.inf, posinf=np.inf)
+        if self._best_losses is None:
+            self._best_losses = self._losses(self.best)
+        losses, worse = self._losses(policy), False
+        if not np.isfinite(self._best_losses).all() or not np.isfinite(losses).all():
+            self.levelled_off, worse = False, bool(np.isfinite(self._best_losses).all())
+        else:
+            gain, error = mean_and_error(self._best_losses - losses, self.judge.sampler.paired)
             spread = self._spread(losses)
-        self.levelled_off = not worthwhile(abs(gain), spread, len(span)) and bool(np.isfinite(gain))
-        if not gain <= 0:
+            worse = gain < -2 * error
+            self.levelled_off = not worthwhile(abs(gain) if worse else gain, spread, len(span))
+            log.debug("Round to %d: gain %.3g, spread %.3g", self.iteration, gain, spread)
+        if not worse:
             self.best, self._best_losses = policy, losses
-        elif not self.levelled_off:
-            self.setbacks += 1
-        log.debug("Round to %d: gain %.3g, spread %.3g, loss %.8g", self.iteration, gain, spread, losses.mean())
-        settled = (self.levelled_off and span.start > 0) or self.setbacks > 2
+        self.setbacks += worse and not self.levelled_off
+        settled = (self.levelled_off and span.start > FIRST_ROUND) or self.setbacks > 2
         self.done |= schedule.iterations is None and settled
         if not self.done:
             self._begin(self.best if self.best.network.plain else self.pilot.restandardise(self.best))
 
     def _losses(self, policy: Policy) -> Any:
-        return self.judge.losses(self.judge.run(new_engine(self.model, policy, self.device, self.settings.dtype, self.judge.paths)))
+        """The very largest penalties are capped, or one path in thousands would decide every comparison."""
+        scores = self.judge.run(new_engine(self.model, policy, self.device, self.settings.dtype, self.judge.paths))
+        with np.errstate(all="ignore"):
+            scores[1] = np.minimum(scores[1], np.quantile(scores[1], 0.998))
+            return self.judge.losses(scores)
 
     def _spread(self, losses: Any) -> float:
         """The scale that gains are measured on. Like them, it ignores a constant added to the cost."""

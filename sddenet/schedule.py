@@ -12,6 +12,7 @@ from dataclasses import dataclass
 FIRST_ROUND = 250
 ROUNDS = 7
 PEAK_RATE = 0.02
+DECAY = 0.25
 # A round is worth another if it gains this share of the spread of the paths' costs, times the
 # square root of its length over the first round's: a long round has to earn more.
 WORTHWHILE = 1e-4
@@ -42,7 +43,8 @@ class Schedule:
         if self.steps:
             return next(rate for start, rate in reversed(self.steps) if iteration >= start)
         done = iteration - span.start
-        return self.peak * min((done + 1) / min(0.1 * len(span), 100), 1.0) * (1 + math.cos(math.pi * done / len(span))) / 2
+        peak = self.peak * (FIRST_ROUND / max(len(span), FIRST_ROUND)) ** DECAY
+        return peak * min((done + 1) / min(0.1 * len(span), 100), 1.0) * (1 + math.cos(math.pi * done / len(span))) / 2
 
     def check_every(self, span: range) -> int:
         """Iterations between points of the training curve."""

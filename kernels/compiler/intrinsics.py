@@ -271,7 +271,7 @@ def _function(context: Any, builder: Any, signature: Any, args: Any) -> Any:
 
 @lower_builtin(_FunctionType, _FunctionType, types.VarArg(types.Any))
 def _call_function(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-    kind = ir.FunctionType(ir.IntType(8).as_pointer(), [arg.type for arg in args[1:]])
+    kind = ir.FunctionType(ir.VoidType(), [arg.type for arg in args[1:]])
     builder.call(builder.inttoptr(args[0], kind.as_pointer()), args[1:])
     return context.get_dummy_value()
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import re
 from collections.abc import Callable
 from types import SimpleNamespace
@@ -15,7 +16,7 @@ if not hasattr(np, "row_stack"):  # numba-cuda 0.30 still uses it, and NumPy 2.5
 
 from numba import cuda
 
-from ..primitives import thread
+from ..primitives import FUNCTIONS, thread
 
 ENTRY = "rollout"
 
@@ -26,16 +27,26 @@ class Assembled(NamedTuple):
     log: str  # the assembler's report of registers and spills
 
 
+@functools.cache
+def _register(function: Callable[..., Any]) -> None:
+    from numba.cuda.extending import overload
+
+    body = FUNCTIONS[function][1]
+    overload(function, jit_options={"forceinline": True}, strict=False, target="cuda")(lambda *args: body)
+
+
 def assemble(function: Callable[..., Any], signature: str, element: str, width: int, threads: int, capability: tuple[int, int]) -> Assembled:
     """A cubin whose kernel is named ENTRY. Unlike PTX, it also loads on a driver older than the compiler."""
     from cuda.bindings import nvjitlink
 
-    from .build import prepare
+    from .signatures import argument_types
 
+    for kernel in list(FUNCTIONS):
+        _register(kernel)
     # Callees ask for the current device, even when they are only being compiled.
     device = SimpleNamespace(compute_capability=capability)
     with mock.patch.object(cuda.dispatcher, "get_current_device", lambda: device):
-        types = prepare("cuda", signature, element, 1, width)
+        types = argument_types(signature, element, 1, width)
         ptx = cuda.compile_ptx(function, types, cc=capability, launch_bounds=threads)[0]
     ptx = ptx.replace(re.findall(r"\.entry (\w+)", ptx)[0], ENTRY)
     linker = nvjitlink.create(2, ["-arch=sm_{}{}".format(*capability), "-verbose"])

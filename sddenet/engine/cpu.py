@@ -44,7 +44,7 @@ def _address(source: str, function: str, signature: str, element: str, width: in
     name = cache.key(source, signature, element, width, host_simd(), cache.versions("numba", "llvmlite"))
 
     def build(namespace: dict[str, Any]) -> bytes:
-        from ..kernels.compiler.build import cpu_object
+        from ..kernels.compiler.native import cpu_object
 
         return cpu_object(namespace[function], signature, element, width, f"sddenet_{name}")
 
