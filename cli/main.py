@@ -9,6 +9,8 @@ import click
 
 from .. import __version__
 from .commands import evaluate, gradcheck, problems, train
+from .plot import plot
+from .sweep import sweep
 
 
 class _Group(click.Group):
@@ -30,7 +32,7 @@ def main() -> None:
     """Neural policies for stochastic control problems with delay."""
 
 
-for _command in train, evaluate, gradcheck, problems:
+for _command in train, evaluate, plot, sweep, gradcheck, problems:
     main.add_command(_command)
 
 if __name__ == "__main__":

@@ -21,11 +21,14 @@ _HOMES = {
     "gradients": ["gradcheck"],
     "result": ["Result"],
     "storage": ["load"],
+    "sweeps": ["sweep"],
+    "sweep_result": ["Sweep", "load_sweep"],
+    "plots": ["plot"],
     "divergence": ["DivergenceError"],
 }
 __all__ = [
     "GRU", "LSTM", "MLP", "CVaR", "DivergenceError", "Entropic", "MeanVariance", "PeepholeLSTM", "Policy", "Problem",
-    "Result", "evaluate", "gradcheck", "load", "problems", "simulate", "train",
+    "Result", "Sweep", "evaluate", "gradcheck", "load", "load_sweep", "plot", "problems", "simulate", "sweep", "train",
 ]  # fmt: skip
 
 if TYPE_CHECKING:
@@ -34,11 +37,14 @@ if TYPE_CHECKING:
     from .evaluation import evaluate, simulate
     from .gradients import gradcheck
     from .networks import GRU, LSTM, MLP, PeepholeLSTM
+    from .plots import plot
     from .policy import Policy
     from .problem import Problem
     from .result import Result
     from .risk import CVaR, Entropic, MeanVariance
     from .storage import load
+    from .sweep_result import Sweep, load_sweep
+    from .sweeps import sweep
     from .training import train
 else:
 

@@ -4,11 +4,14 @@ from __future__ import annotations
 
 import os
 from dataclasses import dataclass, field
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from .checks import Array
 from .evaluation import Comparison, Estimate, plus_minus, table
 from .policy import Policy
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
 
 
 @dataclass(eq=False)
@@ -36,6 +39,12 @@ class Result:
         from .storage import save
 
         save(self, path, overwrite)
+
+    def plot(self, path: str | os.PathLike[str] | None = None, kind: str | None = None, **options: Any) -> Figure:
+        """The training curve, the paths and the objective's distribution, or one `kind`. See `sddenet.plot`."""
+        from .plots import plot
+
+        return plot(self, path, kind, **options)
 
     def rows(self) -> list[tuple[str, str]]:
         rows = self.test.rows() if self.test else [("objective", "not estimated, as the run is unfinished")]
