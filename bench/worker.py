@@ -20,6 +20,7 @@ _held: dict[str, Rival] = {}
 def start(threads: int) -> ProcessPoolExecutor:
     """A fresh process on the first `threads` cores. It is born there, so each library sizes its pool to match."""
     os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"  # JAX would take most of a GPU's memory
+    os.environ["TORCHINDUCTOR_COMPILE_THREADS"] = "1"  # a pool of compilers would start up during the timed turns
     cores, pool = os.sched_getaffinity(0), ProcessPoolExecutor(1, multiprocessing.get_context("spawn"))
     os.sched_setaffinity(0, sorted(cores)[:threads])
     try:

@@ -39,7 +39,7 @@ class Rollout(torch.nn.Module):
     def _advance(self, x: Tensor, y: Tensor, state: Any, t: Tensor, dw: Tensor, delayed: Any, order: Any) -> Any:
         """`state` is the LSTM's (h, c), or the MLP's window."""
         w, eq = self.w, self.equations
-        if self.lstm is None:
+        if "gates" not in w:
             hidden = torch.cat([state, t], 1)
             for index in range(len(w) // 2 - 1):
                 hidden = functional.linear(hidden, w[f"hidden{index}"], w[f"hidden{index}.bias"]).relu_()
@@ -50,7 +50,7 @@ class Rollout(torch.nn.Module):
             hidden = state[0]
         u = eq.control(functional.linear(hidden, w["output"], w["output.bias"]))
         new = eq.euler(x, y, delayed[0], u if order is None else order, dw)
-        if self.lstm is None:
+        if "gates" not in w:
             state = torch.cat([state[:, x.shape[1] :], new], 1)
         return new, eq.next_memory(y, x, new, *delayed), state, u
 
