@@ -66,7 +66,9 @@ def whole_steps(name: str, length: Any, h: float, limit: int) -> int:
     """How many steps of h make `length`, which must be a whole number of them up to rounding."""
     exact = number(name, length, 0) / h
     if exact > limit + 0.5:
-        raise ValueError(f"{name} = {length:g} spans {exact:,.0f} steps, above the limit of {limit:,}. Use fewer steps.")
+        raise ValueError(
+            f"{name} = {length:g} spans {exact:,.0f} steps, above the limit of {limit:,}. Use fewer steps."
+        )
     steps = round(exact)
     if abs(exact - steps) > 1e-9 + 1e-7 * steps:
         below = math.floor(exact)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import dataclasses
 from typing import Any
 
 import numpy as np
@@ -46,15 +45,18 @@ class Controller:
         self._noise = np.zeros(policy.noise_dim)
         if self.observations:
             if policy.seeded:
-                raise ValueError("A plain recurrent policy starts from the oldest state, so it needs states, not observations.")
-            seen = shaped_history("history", history, 1, policy.warm, len(policy.centre))[0] if policy.warm else np.zeros(0)
+                raise ValueError("A plain recurrent policy starts from the oldest state, so it must be fed states.")
+            seen: Array = np.zeros(0)
+            if policy.warm:
+                seen = shaped_history("history", history, 1, policy.warm, len(policy.centre))[0]
         else:
             states = shaped_history("history", history, 1, policy.history_steps + 1, policy.state_dim)[0]
             past = policy.past_controls
             if control_history is not None:
                 past = shaped_history("control_history", control_history, 1, *past.shape)[0]
             self._path = Trajectory(self.h, policy.steps, states, past)
-            self._carry[: policy.seeded] = self._memory[: policy.seeded] = self._path.x(-policy.warm - 1)[: policy.seeded]
+            oldest = self._path.x(-policy.warm - 1)[: policy.seeded]
+            self._carry[: policy.seeded] = self._memory[: policy.seeded] = oldest
             seen = np.array([self._observe(k) for k in range(-policy.warm, 0)])
         for k, observation in enumerate(seen, -policy.warm):
             self._advance(observation, k)
@@ -70,7 +72,7 @@ class Controller:
         if k is None:
             raise ValueError("Call reset(history) before the first step.")
         if k == policy.steps:
-            raise ValueError(f"The policy's horizon of {policy.steps} steps is over. Call reset(history) to start again.")
+            raise ValueError(f"The policy's {policy.steps} steps are over. Call reset(history) to start again.")
         if self.observations:
             control = self._advance(self._vector("The observation", x, len(policy.centre)), k)
         else:
@@ -98,12 +100,10 @@ class Controller:
         signals = {"x": path.x(k), "u": path.u(k, acting=False)}
         if policy.terms is None:
             assert policy.problem is not None
-            return flattened(policy.problem.observe(np.float64(max(k, 0)) * policy.horizon / policy.steps, *signals.values()))
-        now = [
-            term if term.weights is None else dataclasses.replace(term, weights=term.weights[min(max(k, 0), len(term.weights) - 1)][None])
-            for term in policy.terms
-        ]
-        return np.concatenate([signals[term.signal]._read(term) for term in now])
+            t = np.float64(max(k, 0)) * policy.horizon / policy.steps
+            with np.errstate(all="ignore"):  # as in the unused branch of a `where`
+                return flattened(policy.problem.observe(t, signals["x"], signals["u"]))
+        return flattened([signals[term.signal]._read(term.at(k)) for term in policy.terms])
 
     def _advance(self, observation: Array, k: int) -> Array:
         policy, carry = self.policy, self._carry
@@ -115,5 +115,6 @@ class Controller:
         else:
             hidden, self._carry, self._memory = self._cell.reference(policy.weights, carry, self._memory, inputs)
         raw = policy.weights["output"] @ np.concatenate([carry, inputs, hidden])[self._shape.layers[-1].source :]
-        mapped = [controls.REFERENCE[kind](z) for kind, z in zip(policy.maps, policy.gain * raw + policy.shift, strict=True)]
-        return np.clip(policy.offset + policy.scale * mapped, policy.low, policy.high)
+        levels = policy.gain * raw + policy.shift
+        mapped = [controls.REFERENCE[kind](z) for kind, z in zip(policy.maps, levels, strict=True)]
+        return np.asarray(np.clip(policy.offset + policy.scale * mapped, policy.low, policy.high))

@@ -75,8 +75,8 @@ class Estimate:
             if other.gap is not None and other.gap_stderr is not None:
                 gap = f"{plus_minus(100 * other.gap, 100 * other.gap_stderr)} %"
             rows.append(("paired gap", f"{gap} (positive is worse)"))
-        violations = f"{100 * self.violations:.3g} % of paths, mean penalty {self.penalty:.3g}" if self.violations else "none"
-        return [*rows, ("constraint violations", violations)]
+        violations = f"{100 * self.violations:.3g} % of paths, mean penalty {self.penalty:.3g}"
+        return [*rows, ("constraint violations", violations if self.violations else "none")]
 
     def summary(self) -> dict[str, Any]:
         """Plain values, for JSON."""
@@ -126,7 +126,8 @@ def as_policy(model: Model, policy: Any) -> Any:
         raise TypeError(f"{policy!r} is not trained. Pass sd.train(problem, network).policy.")
     if isinstance(policy, Policy) or callable(policy):
         return policy
-    control = checks.real_array("A policy that is neither trained nor a function (t, x, u)", 0.0 if policy is None else policy)
+    name = "A policy that is neither trained nor a function (t, x, u)"
+    control = checks.real_array(name, 0.0 if policy is None else policy)
     if control.shape not in ((), (model.m,)):
         raise ValueError(f"A constant control has shape {control.shape}, and must have ({model.m},).")
     return constant_policy(model, control)
@@ -159,7 +160,8 @@ class Trial:
         bad = np.flatnonzero(~np.isfinite(scores.sum(axis=0)))
         if len(bad):
             cause = explain(engine, self.sampler, range(bad[0] // 2 * 2, bad[0] + 1))
-            raise DivergenceError(f"Under {name}, {len(bad):,} of {self.paths:,} paths are not finite. On path {bad[0]}, {cause}. {REMEDY}")
+            count = f"{len(bad):,} of {self.paths:,} paths"
+            raise DivergenceError(f"Under {name}, {count} are not finite. On path {bad[0]}, {cause}. {REMEDY}")
         return scores
 
     def losses(self, scores: Array) -> Array:
@@ -168,12 +170,14 @@ class Trial:
 
     def compare(self, scores: Array, other: Array) -> Comparison:
         ours, theirs = (costs(self.model, s[0], self.risk) for s in (scores, other))
-        return Comparison(*mean_and_error(self.model.sign * theirs, self.sampler.paired), *mean_and_error(ours - theirs, self.sampler.paired))
+        paired = self.sampler.paired
+        return Comparison(*mean_and_error(self.model.sign * theirs, paired), *mean_and_error(ours - theirs, paired))
 
     def estimate(self, scores: Array, reference: Array | None = None) -> Estimate:
         objective = mean_and_error(self.model.sign * costs(self.model, scores[0], self.risk), self.sampler.paired)
         comparison = None if reference is None else self.compare(scores, reference)
-        return Estimate(*objective, self.paths, float(scores[1].mean()), float(scores[2].mean()), str(self.risk or "mean"), comparison)
+        penalty, violations = float(scores[1].mean()), float(scores[2].mean())
+        return Estimate(*objective, self.paths, penalty, violations, str(self.risk or "mean"), comparison)
 
     def solution_scores(self) -> Array | None:
         """The problem's own known policy, if it has one that stays finite here."""
@@ -185,7 +189,9 @@ class Trial:
             return None
 
 
-def _sampler(model: Model, paths: int | None, default: int, seed: int, dtype: str, history: Any, noise: Any, paired: bool = False) -> tuple[Sampler, int]:
+def _sampler(
+    model: Model, paths: int | None, default: int, seed: int, dtype: str, history: Any, noise: Any, paired: bool = False
+) -> tuple[Sampler, int]:
     """Given arrays set the number of paths unless `paths` does."""
     points = model.history_steps + 1
     if noise is not None:
@@ -193,13 +199,17 @@ def _sampler(model: Model, paths: int | None, default: int, seed: int, dtype: st
         paths = len(np.atleast_1d(noise)) if paths is None else paths
     if history is not None:
         history = checks.real_array("history", history)
-        one_each = history.ndim == 3 or (model.n == 1 and history.ndim == 2 and history.shape[1] == points > 1)
+        one_each = history.ndim == 3
+        if history.ndim == 2:  # (paths, times) of one component, or (paths, state_dim)
+            rows, columns = history.shape
+            one_each = (model.n == 1 and columns == points > 1) or (columns == model.n and rows not in (1, points))
         paths = len(history) if paths is None and one_each else paths
     paths = checks.whole("paths", default if paths is None else paths, 1, limits.PATHS)
     history = None if history is None else shaped_history("history", history, paths, points, model.n)
     noise = None if noise is None else shaped_noise("noise", noise, paths, model)
     paired = paired and (history is None or len(history) == 1)
-    return Sampler(model, checks.whole("seed", seed, 0), "test", dtype_name(dtype), paired=paired, history=history, noise=noise), paths
+    seed = checks.whole("seed", seed, 0)
+    return Sampler(model, seed, "test", dtype_name(dtype), paired=paired, history=history, noise=noise), paths
 
 
 def evaluate(
@@ -222,20 +232,22 @@ def evaluate(
         scores = trial.scores(as_policy(model, policy))
         if isinstance(reference, str) and reference == "solution":
             return trial.estimate(scores, trial.solution_scores())
-        return trial.estimate(scores, None if reference is None else trial.scores(as_policy(model, reference), "the reference"))
+        other = None if reference is None else trial.scores(as_policy(model, reference), "the reference")
+        return trial.estimate(scores, other)
 
 
 def trajectories(model: Model, policy: Any, sampler: Sampler, paths: int, device: Device) -> Simulation:
     engine = new_engine(model, policy, device, sampler.dtype, paths)
     values = (model.steps + 1) * (model.n + model.m + model.noises) + (model.history_steps + 1) * model.n
-    limits.require_memory(values * paths * engine.dtype.itemsize, f"Simulating {paths:,} paths", "Use fewer, or sd.evaluate.")
-    paths_run = engine.record(sampler, range(paths), inputs=False)
-    return Simulation(model.times, paths_run.x, paths_run.u, paths_run.objective, paths_run.penalty, paths_run.history, paths_run.noise)
+    size = values * paths * engine.dtype.itemsize
+    limits.require_memory(size, f"Simulating {paths:,} paths", "Use fewer, or sd.evaluate.")
+    run = engine.record(sampler, range(paths), inputs=False)
+    return Simulation(model.times, run.x, run.u, run.objective, run.penalty, run.history, run.noise)
 
 
 def simulate(
-    problem: Problem, policy: Any = None, *, paths: int | None = None, seed: int = 0, history: Any = None, noise: Any = None,
-    device: str = "auto", dtype: str = "float64", threads: int | None = None,
+    problem: Problem, policy: Any = None, *, paths: int | None = None, seed: int = 0, history: Any = None,
+    noise: Any = None, device: str = "auto", dtype: str = "float64", threads: int | None = None,
 ) -> Simulation:  # fmt: skip
     """Whole paths, 1,024 by default: the first of those that `evaluate` scores with the same seed.
 
@@ -245,5 +257,6 @@ def simulate(
     sampler, paths = _sampler(model, paths, 1024, seed, dtype, history, noise)
     result = trajectories(model, as_policy(model, policy), sampler, paths, choose_device(device, threads))
     if bad := np.count_nonzero(~np.isfinite(result.objective)):
-        warnings.warn(f"{bad:,} of {paths:,} paths are not finite. sd.evaluate says where they fail.", RuntimeWarning, stacklevel=2)
+        message = f"{bad:,} of {paths:,} paths are not finite. sd.evaluate says where they fail."
+        warnings.warn(message, RuntimeWarning, stacklevel=2)
     return result

@@ -14,6 +14,7 @@ from .divergence import REMEDY, DivergenceError, explain
 from .engine import new_engine
 from .engine.device import choose_device
 from .evaluation import Trial, table
+from .kernels import controls
 from .model import Model
 from .networks import LSTM, Network
 from .policy import Policy, new_policy
@@ -39,8 +40,22 @@ class GradientCheck:
         return self.error < TOLERANCE
 
     def __str__(self) -> str:
-        verdict = f"{'passed' if self.passed else 'FAILED'}: the worst relative error is {self.error:.1e}, the limit {TOLERANCE:g}"
+        verdict = "passed" if self.passed else "FAILED"
+        verdict += f": the worst relative error is {self.error:.1e}, the limit {TOLERANCE:g}"
         return table([*((name, f"{error:.1e}") for name, error in self.errors.items()), ("result", verdict)])
+
+
+def _untrained(model: Model, network: Network, seed: int, risk: Risk | None, rng: np.random.Generator) -> Policy:
+    """A policy near the one that training starts from."""
+    policy = new_policy(model, network, fixed_history(model) is None, rng)
+    if network.plain:  # on raw inputs, full-size weights can saturate gates, kill a ReLU output or blow paths up
+        policy = policy.with_weights(0.1 * policy.flat_weights())
+        policy.shift = policy.shift + (policy.maps == controls.RELU)
+    else:
+        pilot = Pilot(model, seed, risk)
+        policy = pilot.aim(policy, *pilot.best_constant())
+    # An output layer of zeros would hide the layers before it, and zero biases put ReLUs on their kinks.
+    return policy.with_weights(policy.flat_weights() + 0.02 * rng.standard_normal(policy.parameter_count))
 
 
 def gradcheck(
@@ -55,17 +70,15 @@ def gradcheck(
     model, chosen, risk = Model(problem), choose_device(device, threads), as_risk(risk)
     model.require_control()
     paths = checks.whole("paths", (2 if chosen.simulated else 32) if paths is None else paths, 1, 2**20)
-    rng, policy = generator(checks.whole("seed", seed, 0), "gradcheck"), LSTM() if policy is None else getattr(policy, "policy", policy)
+    seed = checks.whole("seed", seed, 0)
+    rng = generator(seed, "gradcheck")
+    policy = LSTM() if policy is None else getattr(policy, "policy", policy)
     if isinstance(policy, Network):
-        policy = new_policy(model, policy, fixed_history(model) is None, rng)
-        if not policy.network.plain:
-            pilot = Pilot(model, seed, risk)
-            policy = pilot.aim(policy, *pilot.best_constant())
-        # An output layer of zeros would hide the layers before it, and zero biases put ReLUs on their kinks.
-        policy = policy.with_weights(policy.flat_weights() + 0.02 * rng.standard_normal(policy.parameter_count))
+        policy = _untrained(model, policy, seed, risk, rng)
     elif not isinstance(policy, Policy):
         raise TypeError(f"gradcheck needs a network, such as sd.LSTM(), or a trained policy, not {policy!r}.")
-    sampler, engine = Sampler(model, seed, "gradcheck", "float64"), new_engine(model, policy, chosen, "float64", paths, training=True)
+    sampler = Sampler(model, seed, "gradcheck", "float64")
+    engine = new_engine(model, policy, chosen, "float64", paths, training=True)
     trial, start = Trial(model, sampler, paths, chosen), policy.flat_weights()
     scores = trial.run(engine)
     if not np.isfinite(scores).all():
@@ -80,15 +93,20 @@ def gradcheck(
         objective, penalty, _ = trial.run(engine)
         return np.asarray((risk.loss(model.sign * objective - level) if risk else model.sign * objective) + penalty)
 
-    errors = {}
+    errors, flat = {}, True
     for name, part in policy.tensors(adjoint).items():
         direction = np.zeros_like(start)
         random = rng.standard_normal(part.shape)
-        policy.tensors(direction)[name][...] = random / np.linalg.norm(random) + 2 * part / (np.linalg.norm(part) or 1.0)
+        along = part / (np.linalg.norm(part) or 1.0)
+        policy.tensors(direction)[name][...] = random / np.linalg.norm(random) + 2 * along
         slope, errors[name] = adjoint @ direction, np.inf
         for size in STEP_SIZES:
             estimate = np.sum(losses(start + size * direction) - losses(start - size * direction)) / (2 * size)
-            errors[name] = float(np.fmin(errors[name], abs(estimate - slope) / (max(abs(estimate), abs(slope)) or 1.0)))
+            error = abs(estimate - slope) / (max(abs(estimate), abs(slope)) or 1.0)
+            errors[name] = float(np.fmin(errors[name], error))
+            flat = flat and estimate == slope == 0
             if errors[name] < TOLERANCE / 10:
                 break
+    if flat:
+        raise ValueError("There is no gradient to check: no weight affects the objective. Try another seed or policy.")
     return GradientCheck(errors, float(scores[2].mean()))

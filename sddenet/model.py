@@ -11,19 +11,23 @@ import numpy as np
 from . import checks, limits
 from .checks import Array
 from .past import Term
-from .problem import Problem, check_spelling
-from .tracing.array import Traced, lift
+from .problem import METHODS, Problem, check_spelling
+from .tracing.array import Traced, join, lift
 from .tracing.graph import Graph, Node, constant, signals, unique
 from .tracing.record import Signal, blaming, record
 
 STATE = Term("x", "lag", 0)
 
 
-def _shaped(value: Any, size: int, what: str) -> Traced:
-    """A vector of `size`, from one of that size or from a single constant."""
+def _returned(value: Any) -> Any:
     if value is None:
         raise TypeError("it returned None. Add a `return`.")
-    array = lift(value)
+    return value
+
+
+def _shaped(value: Any, size: int, what: str) -> Traced:
+    """A vector of `size`, from one of that size or from a single constant."""
+    array = lift(_returned(value))
     if array.size == 1 and array.ndim == 0 and (size == 1 or array.value is not None):
         return lift(array + np.zeros(size)) if size > 1 else array.reshape(1)
     if array.size != size or (array.ndim > 1 and size not in array.shape):
@@ -33,10 +37,14 @@ def _shaped(value: Any, size: int, what: str) -> Traced:
 
 def _flattened(value: Any) -> Traced:
     """Every number in an array, or in a list of numbers and arrays."""
-    if value is None:
-        raise TypeError("it returned None. Add a `return`.")
-    parts = [_flattened(part) for part in value] if isinstance(value, list | tuple) else [lift(value).ravel()]
-    return lift(np.concatenate(parts)) if parts else lift(np.zeros(0))
+    if isinstance(value, list | tuple):
+        return join([_flattened(part) for part in value])
+    return lift(_returned(value)).flatten()
+
+
+def _bound(side: Any, default: float, size: int) -> Array:
+    values = [default if value is None else value for value in np.broadcast_to(np.array(side, object), size)]
+    return np.array(values, float)
 
 
 def noise_shock(diffusion: Any, noise: Any, n: int) -> Any:
@@ -66,12 +74,20 @@ class Model:
         self.problem, self.name = problem, type(problem).__name__
         for name in "horizon", "steps":
             if not hasattr(problem, name):
-                raise ValueError(f"{self.name} has no `{name}`. Give it `horizon` and `steps`, which set the time grid.")
+                raise ValueError(f"{self.name} has no `{name}`. Give it `horizon` and `steps`, which set the grid.")
+        for name in METHODS:
+            member = getattr(problem, name)
+            if not callable(member) and member is not getattr(Problem, name):
+                raise TypeError(
+                    f"{self.name}.{name} must be a method, not {repr(member)[:60]}. "
+                    "If it is a parameter of your own, give it another name."
+                )
         self.horizon = checks.number("horizon", problem.horizon, 0, strict=True)
         self.steps = checks.whole("steps", problem.steps, 1, limits.STEPS)
         self.n = checks.whole("state_dim", problem.state_dim, 1, limits.DIMENSION)
         self.m = checks.whole("control_dim", problem.control_dim, 1, limits.DIMENSION)
-        self.noises = checks.whole("noise_dim", self.n if problem.noise_dim is None else problem.noise_dim, 1, limits.DIMENSION)
+        noises = self.n if problem.noise_dim is None else problem.noise_dim
+        self.noises = checks.whole("noise_dim", noises, 1, limits.DIMENSION)
         if not isinstance(problem.maximize, bool | np.bool_):
             raise TypeError(f"maximize must be True or False, not {problem.maximize!r}.")
         self.sign = -1.0 if problem.maximize else 1.0
@@ -79,7 +95,7 @@ class Model:
         self.times = np.arange(self.steps + 1) * self.horizon / self.steps
         self.low, self.high = self._bounds()
         if problem.constraint is not None and problem.penalty is None:
-            raise ValueError(f"{self.name} has a `constraint` but no `penalty`. Set it to the cost of a unit of violation.")
+            raise ValueError(f"{self.name} has a `constraint` but no `penalty`, the cost of a unit of violation.")
         self.penalty = checks.number("penalty", problem.penalty or 0.0, 0)
         self.state_names = self._names("state_names", "x", self.n)
         self.control_names = self._names("control_names", "u", self.m)
@@ -90,16 +106,18 @@ class Model:
     def _bounds(self) -> tuple[Array, Array]:
         given = self.problem.control_bounds
         try:
-            low, high = (
-                np.broadcast_to(np.where(np.equal(side, None), default, side).astype(float), self.m)  # type: ignore[call-overload]
-                for side, default in zip((None, None) if given is None else given, (-math.inf, math.inf), strict=True)
-            )
+            low, high = (None, None) if given is None else given
+            low, high = _bound(low, -math.inf, self.m), _bound(high, math.inf, self.m)
         except (TypeError, ValueError):
             raise ValueError(
                 f"control_bounds must be (low, high), each a number or {self.m} numbers, not {given!r}."
             ) from None
         if not (np.all(low <= high) and np.all(low < math.inf) and np.all(high > -math.inf)):
             raise ValueError(f"control_bounds is (low, high), and leaves no value between {low} and {high}.")
+        if self.m == 2 and np.all(low == high) and low[0] < low[1]:
+            raise ValueError(
+                f"control_bounds is (lows, highs), not a pair for each control. Write {tuple(low.tolist())}."
+            )
         return low, high
 
     def _names(self, member: str, symbol: str, count: int) -> list[str]:
@@ -123,20 +141,27 @@ class Model:
 
         return record(method, call, self.times[:-1])
 
+    def _margins(self, t: float) -> Traced:
+        margins = _flattened(self.problem.constraint(t, self._x()))
+        if margins.boolean and margins.size:
+            raise TypeError("it returned a comparison, and must return margins that should be ≥ 0: for x ≥ 1, x - 1.")
+        return margins
+
     def _violation(self, times: Any) -> Node:
         method = self.problem.constraint
         if method is None:
             return constant(np.zeros(1))
-        return record(method, lambda t: np.sum(np.maximum(-_flattened(method(t, self._x())), 0.0)), times)
+        return record(method, lambda t: np.sum(np.maximum(-self._margins(t), 0.0)), times)
 
     def _trace(self) -> None:
         problem, one = self.problem, "one number. Add the components up with np.sum"
 
         def shock(value: Any) -> Any:
             noise = Traced(Node("input", self.noises, (), "noise"), (self.noises,))
-            return noise_shock(lift(value), noise, self.n)
+            return noise_shock(lift(_returned(value)), noise, self.n)
 
-        drift = self._record(problem.drift, lambda v: _shaped(v, self.n, f"shape ({self.n},), as state_dim = {self.n}"))
+        vector = f"shape ({self.n},), as state_dim = {self.n}"
+        drift = self._record(problem.drift, lambda v: _shaped(v, self.n, vector))
         running = self._record(problem.running, lambda v: _shaped(v, 1, one))
         # The constraint holds from t_1 on, so its first row is never used.
         violation = self._violation(np.maximum(self.times[:-1], self.times[1]))
@@ -159,7 +184,8 @@ class Model:
         key = id(getattr(rule, "__func__", rule)), id(getattr(rule, "__self__", None))
         if key not in self._rules:
             shape = f"shape ({self.m},), as control_dim = {self.m}"
-            self._rules[key] = Graph([self._record(rule, lambda v: _shaped(v, self.m, shape), acting=False)], "The policy")
+            control = self._record(rule, lambda v: _shaped(v, self.m, shape), acting=False)
+            self._rules[key] = Graph([control], "The policy")
             self._kernels[key] = rule  # keeps the ids alive
         return self._rules[key]
 
@@ -177,6 +203,7 @@ class Model:
         scored = signals([running, self.terminal.outputs[0], *([violation] if self.penalty else [])])
         if "u" not in scored and not ("x" in scored and "u" in signals([drift, shock])):
             raise ValueError(
-                f"No control affects the objective of {self.name}, so there is nothing to train. Use u in `running`, or "
-                "in `drift` or `diffusion` with x in `running` or `terminal`. Comparisons and np.sign pass no gradient."
+                f"No control affects the objective of {self.name}, so there is nothing to train. "
+                "Use u in `running`, or in `drift` or `diffusion` with x in `running` or `terminal`. "
+                "Comparisons and np.sign pass no gradient."
             )

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
@@ -37,6 +37,12 @@ class Term:
     def size(self, width: int) -> int:
         return self.weights.shape[2] if self.weights is not None and self.weights.ndim == 4 else width
 
+    def at(self, k: int) -> Term:
+        """The term with the weights of step k alone."""
+        if self.weights is None:
+            return self
+        return replace(self, weights=self.weights[None, min(max(k, 0), len(self.weights) - 1)])
+
     def memory_weights(self, h: float, known: int) -> Array:
         """A memory's weights, latest point first, when the signal varies over `known` past steps."""
         cells = known if self.steps == FOREVER else self.steps
@@ -52,7 +58,7 @@ def quadrature(kernel: Callable[[Array], Array], cells: int, h: float, rule: str
     The state is known at the ends of each cell; a control is constant over it.
     """
     if rule == "midpoint":
-        near = far = kernel(-(np.arange(cells) + 0.5) * h)
+        near = far = kernel(-(np.arange(max(cells, 1)) + 0.5) * h)[:cells]  # an empty window still has a shape
     else:
         ends = kernel(-np.arange(cells + 1) * h)
         near, far = ends[:-1], ends[1:]
@@ -62,13 +68,23 @@ def quadrature(kernel: Callable[[Array], Array], cells: int, h: float, rule: str
     return weights
 
 
-def _identity(function: Any) -> Any:
-    """A key that two calls share only if they were given the same function of the same values."""
-    if not hasattr(function, "__code__"):
-        return id(function)
-    held = [cell.cell_contents for cell in function.__closure__ or ()]
-    held += [*(function.__defaults__ or ()), *(function.__kwdefaults__ or {}).values(), getattr(function, "__self__", None)]
-    return function.__code__, *(("value", v) if isinstance(v, int | float) else id(v) for v in held)
+def _identity(value: Any, held: list[Any]) -> Any:
+    """A key that two kernels share only if they are the same function of the same values.
+
+    It holds ids, which stay valid while `held` keeps their objects alive.
+    """
+    if isinstance(value, int | float | np.ndarray):
+        return np.shape(value), np.asarray(value).tobytes()
+    if any(value is other for other in held):
+        return next(i for i, other in enumerate(held) if value is other)
+    held.append(value)
+    if isinstance(value, list | tuple | dict):
+        return tuple(_identity(item, held) for item in (value.items() if isinstance(value, dict) else value))
+    if not hasattr(value, "__code__"):
+        return "id", id(value)
+    captured = [cell.cell_contents for cell in value.__closure__ or ()]
+    captured += [value.__defaults__, value.__kwdefaults__, getattr(value, "__self__", None)]
+    return id(value.__code__), _identity(captured, held)
 
 
 class Past:
@@ -96,9 +112,10 @@ class Past:
         if getattr(decay, "is_traced", False):
             raise ValueError(f"the decay in {name} depends on the state or the control. It must be a fixed number.")
         decay = checks.number(f"the decay in {name}", decay)
-        steps = FOREVER if isinstance(window, float) and window == math.inf else self._steps(f"the window in {name}", window)
+        endless = isinstance(window, float) and window == math.inf
+        steps = FOREVER if endless else self._steps(f"the window in {name}", window)
         if steps == FOREVER and decay <= 0:
-            raise ValueError(f"{name}({decay:g}) over the whole past is infinite. Use a positive decay or a finite window.")
+            raise ValueError(f"{name}({decay:g}) over the whole past is infinite. Use a positive decay or a window.")
         return self._read(Term(self.signal, "memory", steps, decay, checks.choice("rule", rule, RULES)))
 
     def integral(self, kernel: Callable[[float], Any], window: float, rule: str = "midpoint") -> Any:
@@ -107,7 +124,8 @@ class Past:
         if not callable(kernel):
             raise TypeError(f"{name} takes a function of s ≤ 0 and then a window, not {kernel!r}.")
         steps = self._steps(f"the window in {name}", window)
-        key = _identity(kernel), self.signal, steps, checks.choice("rule", rule, RULES)
+        held: list[Any] = []
+        key = _identity(kernel, held), self.signal, steps, checks.choice("rule", rule, RULES)
         if key not in self.kernels:
 
             def values(times: Array) -> Array:
@@ -115,7 +133,7 @@ class Past:
 
             if len(self.kernels) > 64:  # they change with every step
                 self.kernels.clear()
-            self.kernels[key] = kernel, quadrature(values, steps, self.h, rule, self.signal)  # keeps the ids alive
+            self.kernels[key] = held, quadrature(values, steps, self.h, rule, self.signal)
         return self.weighted(self.kernels[key][1])
 
     def weighted(self, weights: Any) -> Any:
@@ -124,9 +142,10 @@ class Past:
         array = checks.real_array(name, weights)
         if array.ndim == 2 and array.shape[1] == width:
             array = array[:, :, None] * np.eye(width)
-        if not (array.ndim == 1 or (array.ndim == 3 and array.shape[2] == width)) or not 0 < len(array) <= limits.STEPS + 1:
+        fits = array.ndim == 1 or (array.ndim == 3 and array.shape[2] == width)
+        if not (fits and array.size and len(array) <= limits.STEPS + 1):
             raise ValueError(
-                f"{name} have shape {array.shape}. For each of up to {limits.STEPS + 1:,} past points, give a number, "
-                f"a vector of {width} or a matrix with {width} columns."
+                f"{name} have shape {array.shape}. For each of up to {limits.STEPS + 1:,} past points, "
+                f"give a number, a vector of {width} or a matrix with {width} columns."
             )
         return self._read(Term(self.signal, "weighted", len(array) - (self.signal == "x"), weights=array[None]))

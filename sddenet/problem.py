@@ -4,16 +4,20 @@ from __future__ import annotations
 
 import dataclasses
 import difflib
+import dis
+import inspect
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from types import CodeType
 from typing import Any
 
 import numpy as np
 
 from .checks import Array
 
-METHODS = ("drift", "diffusion", "running", "terminal", "history", "control_history", "noise", "constraint", "observe", "solution")
-SETTINGS = ("horizon", "steps", "state_dim", "control_dim", "noise_dim", "maximize", "history_length", "control_bounds", "penalty")
+METHODS = "drift diffusion running terminal history control_history noise constraint observe solution".split()
+SETTINGS = "horizon steps state_dim control_dim noise_dim maximize history_length control_bounds penalty".split()
+GENERATED = "__repr__", "__eq__", "__hash__"  # a dataclass's, which read every field
 
 
 class Problem:
@@ -42,7 +46,7 @@ class Problem:
 
     def diffusion(self, t: float, x: Any, u: Any) -> Any:
         """Shape `(state_dim, noise_dim)`, or a vector or a number for diagonal noise."""
-        return np.zeros((self.state_dim, self.noise_dim or self.state_dim))
+        return 0.0 if self.noise_dim is None else np.zeros((self.state_dim, self.noise_dim))
 
     def running(self, t: float, x: Any, u: Any) -> Any:
         """The cost, or the reward, per unit of time."""
@@ -80,8 +84,27 @@ def parameters(problem: Problem) -> dict[str, Any]:
     return {name: getattr(problem, name) for name in names}
 
 
+def _attributes_read(code: CodeType) -> Iterator[str]:
+    yield from (step.argval for step in dis.get_instructions(code) if step.opname in ("LOAD_ATTR", "LOAD_METHOD"))
+    for inner in code.co_consts:
+        if isinstance(inner, CodeType):
+            yield from _attributes_read(inner)
+
+
+def _code(member: Any) -> CodeType | None:
+    """Of a method or a property, under any decorators."""
+    function = getattr(member, "fget", None) or getattr(member, "func", member)
+    return getattr(inspect.unwrap(function), "__code__", None)
+
+
+def _is_used(name: str, members: dict[str, Any]) -> bool:
+    """Whether one of a problem's methods reads `name`."""
+    codes = [_code(value) for key, value in members.items() if key not in GENERATED and hasattr(value, "__get__")]
+    return any(name in _attributes_read(code) for code in codes if code)
+
+
 def check_spelling(problem: Problem) -> None:
-    """Refuse a near miss of a member that is otherwise left at its default, such as `difusion`."""
+    """Refuse a near miss of a member that is left at its default, such as `difusion`, if nothing reads it."""
     own: dict[str, Any] = {}
     for owner in (*type(problem).__mro__, problem):
         if owner not in (Problem, object):
@@ -92,8 +115,8 @@ def check_spelling(problem: Problem) -> None:
         unset = [known for known in (METHODS if callable(value) else SETTINGS) if known not in own]
         meant = difflib.get_close_matches(name.lower(), unset, n=1, cutoff=0.82)
         meant += [known for known in ("running", "terminal") if known in unset and name.startswith(known)]
-        if meant:
-            code = getattr(value, "__code__", None)
+        if meant and not _is_used(name, own):
+            code = _code(value)
             place = f"{code.co_filename}, line {code.co_firstlineno}: " if code else ""
             raise ValueError(
                 f"{place}{type(problem).__name__} defines `{name}` but not `{meant[0]}`. "

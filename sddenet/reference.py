@@ -10,13 +10,16 @@ import numpy as np
 from .checks import Array
 from .model import Model, noise_shock
 from .past import Past, Term
-from .tracing.record import NO_CURRENT_CONTROL
+from .tracing.array import lift
+
+Rule = Callable[[float, Any, Any], Any]
 
 
-class _Reader(Past):
-    """Reads terms from `points`, oldest first, before which the signal is constant."""
+class _Signal(Past, np.ndarray):
+    """The current value. Its past is in `points`, oldest first, and varies over the last `known` steps."""
 
     points: Array
+    known: int
 
     def _read(self, term: Term) -> Array:
         def latest(count: int) -> Array:
@@ -26,24 +29,11 @@ class _Reader(Past):
             if term == Term("u", "lag", 0):
                 return np.array(self)
             return np.array(self.points[max(len(self.points) - 1 - term.steps + (self.signal == "u"), 0)])
-        if term.weights is None:
-            weights = term.memory_weights(self.h, len(self.points) - (self.signal == "x"))
-        else:
-            weights = term.weights[0]
+        weights = term.memory_weights(self.h, self.known) if term.weights is None else term.weights[0]
         return np.asarray(np.einsum("j,ji->i" if weights.ndim == 1 else "joi,ji->o", weights, latest(len(weights))))
 
-
-class _Current(_Reader, np.ndarray):  # type: ignore[misc]
     def __array_wrap__(self, array: Any, context: Any = None, return_scalar: bool = False) -> Any:
         return array[()] if return_scalar else array.view(np.ndarray)
-
-
-class _PastOnly(_Reader):
-    def __len__(self) -> int:
-        return int(self.points.shape[1])
-
-    def __array__(self, dtype: Any = None, copy: Any = None) -> Array:
-        raise ValueError(NO_CURRENT_CONTROL)
 
 
 class Trajectory:
@@ -55,20 +45,22 @@ class Trajectory:
         self.controls = np.vstack([past_controls, np.zeros((steps, past_controls.shape[1]))])
         self._kernels: dict[Any, Any] = {}
 
-    def _signal(self, name: str, points: Array, current: Array | None) -> Any:
-        signal: Any = _PastOnly() if current is None else current.view(_Current)
-        signal.signal, signal.h, signal.kernels, signal.points = name, self.h, self._kernels, points
-        if current is not None:
-            signal.flags.writeable = False
+    def _signal(self, name: str, points: Array, known: int, current: Array) -> Any:
+        signal = current.view(_Signal)
+        signal.signal, signal.h, signal.kernels = name, self.h, self._kernels
+        signal.points, signal.known = points, known
+        signal.flags.writeable = False
         return signal
 
     def x(self, k: int) -> Any:
         points = self.states[: max(self.start + k, 0) + 1]
-        return self._signal("x", points, points[-1])
+        return self._signal("x", points, len(points) - 1, points[-1])
 
     def u(self, k: int, acting: bool = True) -> Any:
-        end = self.control_start + k
-        return self._signal("u", self.controls[: max(end, 1)], self.controls[end] if acting else None)
+        """Until the policy is `acting`, the current control is NaN; tracing has refused whatever reads it."""
+        end = max(self.control_start + k, 0)
+        current = self.controls[end] if acting else np.full(self.controls.shape[1], np.nan)
+        return self._signal("u", self.controls[: max(end, 1)], end, current)
 
 
 def flattened(value: Any) -> Array:
@@ -77,17 +69,18 @@ def flattened(value: Any) -> Array:
     return np.ravel(np.asarray(value, float))
 
 
-def rollout(model: Model, policy: Callable[..., Any], history: Array, noise: Array) -> tuple[Array, Array, float, float]:
+def rollout(model: Model, policy: Rule, history: Array, noise: Array) -> tuple[Array, Array, float, float]:
     """States, controls, objective and penalty of one path under `policy(t, x, u)`."""
     problem, h = model.problem, model.h
     path = Trajectory(h, model.steps, history, model.past_controls(model.control_steps))
     objective = penalty = 0.0
     for k, t in enumerate(model.times[:-1]):
         x = path.x(k)
-        path.controls[path.control_start + k] = np.clip(flattened(policy(t, x, path.u(k, False))), model.low, model.high)
+        control = flattened(policy(t, x, path.u(k, acting=False)))
+        path.controls[path.control_start + k] = np.clip(control, model.low, model.high)
         u = path.u(k)
         objective += h * flattened(problem.running(t, x, u)).item()
-        shock = noise_shock(np.asarray(problem.diffusion(t, x, u), float), noise[k], model.n)
+        shock = noise_shock(lift(problem.diffusion(t, x, u)).value, noise[k], model.n)
         path.states[path.start + k + 1] = x + h * flattened(problem.drift(t, x, u)) + shock
         if problem.constraint is not None:
             margins = flattened(problem.constraint(model.times[k + 1], path.x(k + 1)))

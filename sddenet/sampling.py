@@ -9,6 +9,7 @@ from __future__ import annotations
 import hashlib
 import struct
 from collections.abc import Callable
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -19,6 +20,7 @@ from .model import Model
 from .tracing.record import blaming
 
 BLOCK_VALUES = 2**17  # numbers in a block: enough to make the cost of a call vanish
+Draw = Callable[[np.random.Generator, int], Array]
 
 
 def _digest(*key: Any) -> bytes:
@@ -34,7 +36,7 @@ class Draws(NamedTuple):
 
     key: tuple[int, int]
     first: int
-    count: int
+    count: int  # type: ignore[assignment]
     paired: bool
     history: Array  # (1 or one per path or pair, points, state_dim)
     noise: Array | None  # (count, steps, noise_dim), or None for Brownian increments
@@ -46,7 +48,7 @@ def shaped_history(name: str, value: Any, paths: int, points: int, n: int) -> Ar
     readings = [array]
     if n == 1:
         readings.append(array[..., None])
-    if array.shape in ((paths, n), (paths,) * (n == 1)):
+    if array.shape == (paths, n) or (n == 1 and array.shape == (paths,)):
         readings.append(array.reshape(paths, 1, n))
     for reading in readings:
         shape = (1,) * (3 - reading.ndim) + reading.shape
@@ -68,7 +70,7 @@ def shaped_noise(name: str, value: Any, paths: int, model: Model) -> Array:
 class _Blocks:
     """An endless numbered sequence of draws, of which the latest block is kept."""
 
-    def __init__(self, draw: Callable[[np.random.Generator, int], Array], shape: tuple[int, int], key: Any, dtype: Any) -> None:
+    def __init__(self, draw: Draw, shape: tuple[int, int], key: Any, dtype: Any) -> None:
         self.draw, self.key, self.dtype = draw, key, dtype
         self.size = 2 ** int(np.clip(np.log2(BLOCK_VALUES / (shape[0] * shape[1])), 4, 11))
         while self.size in shape:  # so that a result's axes cannot be mistaken for each other
@@ -117,7 +119,7 @@ class Sampler:
         self.history = None if history is None else np.ascontiguousarray(history, dtype)
         self.noise = noise
         points = model.history_steps + 1
-        self._histories = _Blocks(lambda *a: _draw_history(model, *a), (points, model.n), (*self.key, "history"), dtype)
+        self._histories = _Blocks(partial(_draw_history, model), (points, model.n), (*self.key, "history"), dtype)
         self._noises = _Blocks(self._draw_noise, (model.steps, model.noises), (*self.key, "noise"), dtype)
 
     def _draw_noise(self, rng: np.random.Generator, paths: int) -> Array:
@@ -137,4 +139,5 @@ class Sampler:
             noise = np.ascontiguousarray(noise[first : first + count], self.dtype)
         elif self.model.problem.noise is not None:
             noise = self._noises.take(iteration * batch + first, count)
-        return Draws(struct.unpack("<II8x", _digest(*self.key, iteration)), first, count, self.paired, history, noise)
+        key = struct.unpack("<II8x", _digest(*self.key, iteration))
+        return Draws(key, first, count, self.paired, history, noise)

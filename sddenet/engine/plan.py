@@ -101,7 +101,8 @@ class Plan:
             count += layer.rows * layer.cols
         f["raw"] = self.layers[-1]["target"] if is_network else f["inputs"]
         f["frame_size"] = f["adjoints"] + sum(layer["rows"] for layer in self.layers)
-        f.update(layer_count=len(self.layers), weight_count=count, seeded=policy.seeded, windowed=policy.windowed, width=shape.hidden)
+        f.update(layer_count=len(self.layers), weight_count=count)
+        f.update(seeded=policy.seeded, windowed=policy.windowed, width=shape.hidden)
         f["has_cell"] = int(shape.carry + shape.hidden > 0)
         f["activation"] = list(ACTIVATIONS).index(network.activation) if isinstance(network, MLP) else 0
         self.cell = network.kind if f["has_cell"] else None
@@ -109,13 +110,14 @@ class Plan:
     def _row_of(self, node: Node) -> int:
         if node.op == "input":
             return self.fields[node.detail]
-        return next(row for term, row in zip(self.terms, self.term_rows, strict=True) if term.same(node.detail))
+        return next(int(row) for term, row in zip(self.terms, self.term_rows, strict=True) if term.same(node.detail))
 
     def _add_terms(self) -> None:
         records = []
         for term, row in zip(self.terms, self.term_rows, strict=True):
             width = self._width(term)
-            fields = {"path": self.fields[f"{term.signal}_path"], "width": width, "target": row, "size": term.size(width)}
+            path = self.fields[f"{term.signal}_path"]
+            fields = {"path": path, "width": width, "target": row, "size": term.size(width)}
             if term.kind == "lag":
                 fields.update(kind=layout.LAG, lag=term.steps - (term.signal == "u"))
             elif term.kind == "memory":
@@ -141,7 +143,8 @@ class Plan:
             return fields
         # A step adds the newest cell and, with a finite window, drops the one that has left it.
         fade = math.exp(-term.decay * model.h)
-        newest = np.resize(np.append(Term(term.signal, "memory", 1, term.decay, term.rule).memory_weights(model.h, 0), 0.0), 2)
+        cell = Term(term.signal, "memory", 1, term.decay, term.rule).memory_weights(model.h, 0)
+        newest = np.append(cell, 0.0)[:2]
         dropped = np.zeros(2) if term.steps == FOREVER else -(fade**term.steps) * newest
         recursion = [fade, *newest, *(dropped if term.signal == "x" else dropped[::-1])]
         return fields | {"kind": layout.MEMORY, "start": start, "recursion": self.reals.add(recursion)}
@@ -163,7 +166,8 @@ class Plan:
     def _add_function(self, name: str, function: Emitted) -> None:
         self.functions[name] = function
         times = max((len(part) for part in function.table), default=1)
-        table = np.hstack([np.zeros((times, 0)), *(np.broadcast_to(part, (times, part.shape[1])) for part in function.table)])
+        columns = [np.broadcast_to(part, (times, part.shape[1])) for part in function.table]
+        table = np.hstack([np.zeros((times, 0)), *columns])
         fields = {"table": self.reals.add(table), "table_stride": table.shape[1] if times > 1 else 0}
         fields.update(fixed=self.reals.size, indices=self.ints.size)
         for part in function.fixed:
@@ -178,6 +182,6 @@ class Plan:
         layers = [_values(layout.LAYER, layer) for layer in self.layers]
         ints = np.concatenate([_values(layout.PLAN, self.fields), *self.ints.parts[1:], *layers])
         if max(ints.max(), self.reals.size) >= 2**31:
-            raise ValueError(f"{self.model.name} needs more than 2^31 numbers for one path. Use fewer steps or dimensions.")
+            raise ValueError(f"{self.model.name} needs over 2^31 numbers a path. Use fewer steps or dimensions.")
         with np.errstate(over="ignore"):
             return ints.astype(np.int32), np.concatenate(self.reals.parts).astype(self.dtype)

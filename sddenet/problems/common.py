@@ -38,7 +38,7 @@ class Benchmark(Problem):
         from scipy.integrate import solve_ivp
 
         times = np.linspace(self.horizon, 0, self.steps + 1)
-        solved = solve_ivp(rate, (self.horizon, 0), np.ravel(final), "DOP853", times, rtol=1e-12, atol=1e-14)
+        solved = solve_ivp(rate, (self.horizon, 0), np.ravel(final), "DOP853", times, rtol=5e-14, atol=1e-16)
         if not solved.success:
             raise ValueError(f"The closed form's differential equation cannot be solved: {solved.message}")
         return np.asarray(solved.y.T[::-1])
@@ -46,8 +46,8 @@ class Benchmark(Problem):
     def initial_memory(self, history: Array, decay: float, finite: bool) -> Array:
         """Y(0) for histories of shape (paths, times, state_dim) that span the memory's window."""
         known = history.shape[1] - 1
-        weights = Term("x", "memory", known if finite else FOREVER, decay).memory_weights(self.horizon / self.steps, known)
-        return np.asarray(weights[::-1] @ history)
+        memory = Term("x", "memory", known if finite else FOREVER, decay)
+        return np.asarray(memory.memory_weights(self.horizon / self.steps, known)[::-1] @ history)
 
 
 def at(coefficient: Any, t: float) -> Any:
@@ -55,7 +55,9 @@ def at(coefficient: Any, t: float) -> Any:
     return coefficient(t) if callable(coefficient) else coefficient
 
 
-def geometric_history(t: Array, rng: np.random.Generator, paths: int, start: tuple[float, float], drift: float, volatility: float) -> Array:
+def geometric_history(
+    t: Array, rng: np.random.Generator, paths: int, start: tuple[float, float], drift: float, volatility: float
+) -> Array:
     """Euler steps of a geometric Brownian motion, from a uniform start."""
     h = t[1] - t[0] if len(t) > 1 else 0.0
     factors = np.empty((len(t), paths))

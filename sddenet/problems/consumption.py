@@ -71,7 +71,8 @@ class Consumption(Benchmark):
         return np.maximum(amount, 0.0) ** float(self.gamma) / self.gamma
 
     def drift(self, t: float, x: Any, u: Any) -> Any:
-        return self.d * (self.d + self.lam) * self.memory(x) + at(self.mu, t) * self.wealth(x) + self.a * x.lag(self.delay) - u
+        delayed = self.d * (self.d + self.lam) * self.memory(x) + self.a * x.lag(self.delay)
+        return at(self.mu, t) * self.wealth(x) + delayed - u
 
     def diffusion(self, t: float, x: Any, u: Any) -> Any:
         return at(self.sigma, t) * self.wealth(x)

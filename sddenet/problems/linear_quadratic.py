@@ -14,6 +14,8 @@ from ..checks import Array
 from ..past import Term
 from .common import Benchmark, at
 
+CONVEX = "Q and G positive semidefinite and R positive definite"
+
 
 @dataclass
 class LinearQuadratic(Benchmark):
@@ -46,12 +48,13 @@ class LinearQuadratic(Benchmark):
         self.dim = checks.whole("dim", self.dim, 1, limits.DIMENSION)
         self.matrix_seed = checks.whole("matrix_seed", self.matrix_seed, 0, 2**32 - 1)
         n, m = self.dim, self.control_dim
-        shapes = {"A1": (n, n), "A3": (n, n), "A2": (n, n), "B": (n, m), "sigma": (n, self.noise_dim), "Q": (n, n), "R": (m, m), "G": (n, n)}
+        shapes = dict.fromkeys(("A1", "A3", "A2", "Q", "G"), (n, n))
+        shapes.update(B=(n, m), sigma=(n, self.noise_dim), R=(m, m))
         for name, shape in shapes.items():
             if name in ("A3", "G") and callable(getattr(self, name)):
                 raise TypeError(f"{name} must be a constant matrix.")
             if self.matrix(name).shape != shape:
-                raise ValueError(f"{name} has shape {self.matrix(name).shape}, and with dim = {n} it must have {shape}.")
+                raise ValueError(f"{name} has shape {self.matrix(name).shape}, and dim = {n} needs {shape}.")
 
     @property
     def state_dim(self) -> int:  # type: ignore[override]
@@ -59,17 +62,18 @@ class LinearQuadratic(Benchmark):
 
     @property
     def control_dim(self) -> int:  # type: ignore[override]
-        return self.matrix("B").shape[-1]
+        return int(self.matrix("B").shape[-1])
 
     @property
     def noise_dim(self) -> int:  # type: ignore[override]
-        return self.matrix("sigma").shape[-1]
+        return int(self.matrix("sigma").shape[-1])
 
     @cached_property
     def _drawn(self) -> dict[str, Array]:
         n = self.dim
         m1, m2, m3, m4 = np.random.RandomState(self.matrix_seed).standard_normal((4, n, n))
-        a1, a3, weight = (np.eye(n) + 0.1 * (m1 + m1.T)) / 2, 2 * (np.eye(n) + 0.1 * (m2 + m2.T)), np.eye(n) / (10 * n)
+        a1, a3 = (np.eye(n) + 0.1 * (m1 + m1.T)) / 2, 2 * (np.eye(n) + 0.1 * (m2 + m2.T))
+        weight = np.eye(n) / (10 * n)
         return {"A1": a1, "A3": a3, "B": 2 * m3, "sigma": m4, "Q": weight, "G": weight}
 
     def matrix(self, name: str, t: float = 0.0) -> Array:
@@ -117,18 +121,20 @@ class LinearQuadratic(Benchmark):
 
     @cached_property
     def _convex(self) -> bool:
-        lowest = [[np.linalg.eigvalsh(cost)[0] for cost in self._costs(t)] for t in np.linspace(0, self.horizon, self.steps + 1)]
+        times = np.linspace(0, self.horizon, self.steps + 1)
+        lowest = [[np.linalg.eigvalsh(cost)[0] for cost in self._costs(t)] for t in times]
         return all(q > -1e-12 and r > 0 and g > -1e-12 for q, r, g in lowest)
 
     @cached_property
     def _riccati(self) -> Array:
         """P(t), flattened, and the cost of the noise from t on, at every time of the grid."""
         if self.A2 is not None or not self._convex:
-            raise ValueError("Proposition 1 needs A2 left to equation (9), Q and G positive semidefinite and R positive definite.")
+            raise ValueError(f"Proposition 1 needs A2 left to equation (9), {CONVEX}.")
         n = self.dim
 
         def rate(t: float, y: Array) -> Array:
-            p, a, b, sigma = y[:-1].reshape(n, n), self.matrix("A1", t) + self.matrix("D"), self.matrix("B", t), self.matrix("sigma", t)
+            p, a = y[:-1].reshape(n, n), self.matrix("A1", t) + self.matrix("D")
+            b, sigma = self.matrix("B", t), self.matrix("sigma", t)
             q, r, _ = self._costs(t)
             return np.append(p @ b @ np.linalg.solve(r, b.T @ p) - a.T @ p - p @ a - q, -np.sum(sigma * (p @ sigma)))
 
@@ -142,7 +148,8 @@ class LinearQuadratic(Benchmark):
     def value(self, history: Array) -> Array:
         """The continuous-time value of each history in an array (paths, times, dim)."""
         s = history[:, -1] + self.initial_memory(history, self.lam, finite=True) @ self.matrix("D").T
-        return np.asarray(np.sum(s @ self._riccati[0, :-1].reshape(self.dim, self.dim) * s, axis=1) + self._riccati[0, -1])
+        p, noise_cost = self._riccati[0, :-1].reshape(self.dim, self.dim), self._riccati[0, -1]
+        return np.asarray(np.sum(s @ p * s, axis=1) + noise_cost)
 
     def memory_weights(self, lags: int) -> Array:
         """The weights of `memory`, latest point first."""
@@ -154,6 +161,8 @@ class LinearQuadratic(Benchmark):
 
         With value w'Pw + cost, the next window is (F w + h B u + noise, w without its oldest point).
         """
+        if not self._convex:
+            raise ValueError(f"The Euler optimum needs {CONVEX}.")
         n, h = self.dim, self.horizon / self.steps
         lags = checks.whole_steps("delay", self.delay, h, limits.STEPS)
         size = n * (lags + 1)

@@ -66,14 +66,15 @@ class Portfolio(Benchmark):
         return math.exp(-self.beta * t) * np.log(np.maximum(u[0] * x, RUIN))
 
     def terminal(self, x: Any) -> Any:
-        return math.exp(-self.beta * self.horizon) / self.beta * np.log(np.maximum(x + self.eta * self.memory(x), RUIN))
+        wealth = x + self.eta * self.memory(x)
+        return math.exp(-self.beta * self.horizon) / self.beta * np.log(np.maximum(wealth, RUIN))
 
     def constraint(self, t: float, x: Any) -> Any:
         return x
 
     @property
     def solution(self) -> Any:
-        """Proposition 3 needs a risky asset, and a past that adds to wealth, so that X ≥ 0 is all there is to keep."""
+        """Proposition 3 needs a risky asset, and a past that adds to wealth, so that X ≥ 0 is all to keep."""
         return self.closed_form if self.sigma != 0 and self.mu2 >= 0 and self.r + self.lam > 0 else None
 
     def closed_form(self, t: float, x: Any, u: Any) -> Any:

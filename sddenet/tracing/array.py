@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import functools
+import inspect
 import math
 from collections.abc import Callable, Iterator
 from typing import Any, NoReturn
@@ -16,6 +18,9 @@ from .rules import RULES, TESTS
 
 FUNCTIONS: dict[str, Callable[..., Any]] = {}  # by NumPy or SciPy name; `functions` fills it in
 METHODS = "sum mean max min prod var std cumsum dot clip trace diagonal squeeze ravel repeat swapaxes any all round"
+KEEP_BOOLEAN = "multiply", "maximum", "minimum", "where", "absolute"
+# `plain += x` cannot store its result, so it leaves this NaN, which arithmetic hands on to any later reader.
+_STALE = np.array(0x7FF8_5DDE_0000_0000, np.uint64)
 
 
 class Traced(NDArrayOperatorsMixin):
@@ -23,6 +28,7 @@ class Traced(NDArrayOperatorsMixin):
 
     is_traced = True
     writable = True
+    boxed = False  # whether it has been put in an array of objects
 
     def __init__(self, node: Node, shape: tuple[int, ...], boolean: bool = False) -> None:
         if node.size > limits.VALUES:
@@ -56,16 +62,16 @@ class Traced(NDArrayOperatorsMixin):
         return np.dtype(bool if self.boolean else float)
 
     @property
-    def T(self) -> Traced:  # noqa: N802
+    def T(self) -> Traced:
         return self.transpose()
 
     def rearranged(self, arrange: Callable[[Array], Any]) -> Traced:
         """The result of a NumPy operation that only moves elements, found by applying it to their indices."""
-        positions = np.arange(self.size).reshape(self.shape)
-        index = arrange(positions)
-        result = take(self, np.asarray(index))
+        base, positions = self._base[:2] if self._base else (self, np.arange(self.size).reshape(self.shape))
+        index = arrange(positions)  # a view's indices have its strides, so NumPy decides what is a copy
+        result = take(base, np.asarray(index))
         if isinstance(index, np.ndarray) and np.may_share_memory(index, positions):
-            result._base = self, index, self.node
+            result._base = base, index, base.node
         return result
 
     def __getitem__(self, key: Any) -> Traced:
@@ -73,6 +79,10 @@ class Traced(NDArrayOperatorsMixin):
 
     def __setitem__(self, key: Any, value: Any) -> None:
         value, index = lift(value), np.arange(self.size).reshape(self.shape)
+        if isinstance(key, Traced) and key.boolean and key.shape == self.shape and value.size == 1:
+            key, value = ..., elementwise("where", np.where, key, value.reshape(()), self)
+        if self.boolean and not value.boolean:
+            value = value != 0
         index[_plain_index(key)] = self.size + np.arange(value.size).reshape(value.shape)
         if not self.writable:
             raise ValueError("x, u and their past are read-only. Change a copy, such as `y = x.copy()`.")
@@ -94,10 +104,14 @@ class Traced(NDArrayOperatorsMixin):
     def __array__(self, dtype: Any = None, copy: Any = None) -> Array:
         """Lets `np.array([a, b])` through, as an array of objects that `lift` takes back."""
         if dtype is not None and np.dtype(dtype) != object:
-            raise TypeError("a value that depends on x or u cannot be stored in a plain array. Leave out `dtype`.")
-        elements = np.empty(self.size, object)
+            raise TypeError(
+                "a value that depends on x or u cannot be stored in a plain array. "
+                "Fill in np.zeros_like(x), or use np.stack, or np.array without `dtype`."
+            )
+        elements, self.boxed = np.empty(self.size, object), True
         for i in range(self.size):
             elements[i] = _Element(self, i)
+        elements.flags.writeable = bool(copy)  # a write through np.asarray(y) could not reach y
         return elements.reshape(self.shape)
 
     def __bool__(self) -> NoReturn:
@@ -116,11 +130,10 @@ class Traced(NDArrayOperatorsMixin):
 
     def __array_ufunc__(self, ufunc: Any, method: str, *inputs: Any, out: Any = None, **options: Any) -> Any:
         name = ufunc.__name__ if method == "__call__" else f"{ufunc.__name__}.{method}"
+        if name == "matmul" and out is not None:
+            options.pop("axes", None)  # `@=` spells out the default
         result = _dispatch(name, getattr(ufunc, method), inputs, options)
-        if out is None or not isinstance(out[0], Traced) or not out[0].shape:
-            return result  # `total += x` rebinds the name, so a plain `total` may become traced
-        out[0][...] = result
-        return out[0]
+        return result if out is None else _store(out[0], lift(result))
 
     def __array_function__(self, function: Any, types: Any, args: Any, options: Any) -> Any:
         return _dispatch(function.__name__, function, args, options)
@@ -142,12 +155,22 @@ class Traced(NDArrayOperatorsMixin):
     def flatten(self) -> Traced:
         return self.reshape(-1).copy()
 
+    def tolist(self) -> Any:
+        return [part.tolist() for part in self] if self.shape else self.copy()
+
     def copy(self) -> Traced:
         return Traced(self.node, self.shape, self.boolean)
 
+    def __copy__(self, memo: Any = None) -> Traced:
+        return self.copy()
+
+    __deepcopy__ = __copy__
+
     def astype(self, dtype: Any) -> Traced:
         if np.dtype(dtype).kind != "f" and not self.boolean:
-            raise TypeError(f"a value that depends on x or u cannot become {np.dtype(dtype)}. Use np.floor or a comparison.")
+            raise TypeError(
+                f"a value that depends on x or u cannot become {np.dtype(dtype)}. Use np.floor or np.where."
+            )
         return Traced(self.node, self.shape, np.dtype(dtype).kind == "b")
 
     def __repr__(self) -> str:
@@ -156,6 +179,8 @@ class Traced(NDArrayOperatorsMixin):
 
 class _Element(NDArrayOperatorsMixin):
     """One number inside an object array. It has no length, so that NumPy does not look inside."""
+
+    boxed = True
 
     def __init__(self, array: Traced, position: int) -> None:
         self.array, self.position = array.copy(), position
@@ -166,6 +191,9 @@ class _Element(NDArrayOperatorsMixin):
     def __array_ufunc__(self, ufunc: Any, method: str, *inputs: Any, **options: Any) -> Any:
         return self.array.__array_ufunc__(ufunc, method, *inputs, **options)
 
+    def __array_function__(self, function: Any, types: Any, args: Any, options: Any) -> Any:
+        return _dispatch(function.__name__, function, args, options)
+
     def __getattr__(self, name: str) -> Any:
         if name.startswith("__"):
             raise AttributeError(name)
@@ -174,20 +202,43 @@ class _Element(NDArrayOperatorsMixin):
     __bool__, __float__ = Traced.__bool__, Traced.__float__
 
 
+def _store(out: Any, result: Traced) -> Any:
+    """Finish `out += ...`, which rebinds the name to what is returned."""
+    if isinstance(out, Traced) and out.shape:
+        out[...] = result
+        return out
+    if isinstance(out, np.ndarray) and out.dtype == object:
+        out[...] = np.asarray(result)
+        return out
+    if isinstance(out, np.ndarray):
+        if out.dtype.kind != "f":
+            raise TypeError(f"an array of {out.dtype} cannot be updated in place from x or u. Write `a = a + b`.")
+        out[...] = _STALE.view(float)
+    return result
+
+
 def _plain_index(key: Any) -> Any:
     if any(isinstance(part, Traced) for part in (key if isinstance(key, tuple) else (key,))):
         raise TypeError("an index or mask cannot depend on x or u. Use np.where or np.interp.")
     return key
 
 
+@functools.cache
+def _takes(name: str, option: str) -> bool:
+    known = inspect.signature(FUNCTIONS[name]).parameters if name in FUNCTIONS else ()
+    return option != "out" and (option in known or "options" in known)
+
+
 def _dispatch(name: str, function: Any, args: Any, options: dict[str, Any]) -> Any:
-    if name in FUNCTIONS:
-        return FUNCTIONS[name](*args, **options)
-    if name in RULES and not options:
-        return elementwise(name, function, *args)
+    what = f"`{name}`"
+    if name in FUNCTIONS or name in RULES:
+        unknown = [option for option in options if not _takes(name, option)]
+        if not unknown:
+            return FUNCTIONS[name](*args, **options) if name in FUNCTIONS else elementwise(name, function, *args)
+        what += f" with {', '.join(unknown)}"
     raise TypeError(
-        f"`{name}`{' with ' + ', '.join(options) if name in RULES else ''} is not supported on values that depend "
-        "on x or u. Write it with the operations listed in docs/problems.md."
+        f"{what} is not supported on values that depend on x or u. "
+        "Write it with the operations listed in docs/problems.md."
     )
 
 
@@ -201,14 +252,20 @@ def lift(value: Any) -> Traced:
         parts = [lift(part) for part in value]
         shapes = {part.shape for part in parts}
         if len(shapes) > 1 and any(part.size > 1 for part in parts):
-            raise ValueError(f"the items of a list have different shapes, {sorted(shapes)}. Join them with np.concatenate.")
+            raise ValueError(f"the items of a list have shapes {sorted(shapes)}. Join them with np.concatenate.")
         return join(parts).reshape(len(parts), *min(shapes)).copy()
     array = np.asarray(value)
     if array.dtype == object and value is not None and (array.ndim or isinstance(value, np.ndarray)):
         return _from_objects(array)
     if array.dtype.kind not in "biuf":
         raise TypeError(f"expected real numbers, and got {repr(value)[:60]}.")
-    return Traced(constant(array), array.shape, array.dtype == bool)
+    node = constant(array)
+    if (np.abs(node.detail).view(np.uint64) == _STALE).any():
+        raise TypeError(
+            "a plain array was updated in place with a value that depends on x or u, which it cannot hold, "
+            "and then read again. Write `a = a + b`, or start from np.zeros_like(x)."
+        )
+    return Traced(node, array.shape, array.dtype == bool)
 
 
 def _from_objects(array: Array) -> Traced:
@@ -257,8 +314,10 @@ def elementwise(name: str, function: Any, *inputs: Any) -> Traced:
         return lift(function(*(arg.value for arg in args)))
     if name in ("maximum", "minimum") and args[0].node.op == "constant":
         args.reverse()
-    logical = all(arg.boolean for arg in args)
+    logical = all(arg.boolean for arg in (args[1:] if name == "where" else args))
     if logical and name == "add":
+        if any(getattr(value, "boxed", False) for value in inputs):  # np.sum would count them, and `+` would not
+            raise TypeError("comparisons in a list or np.array cannot be added. Join them with np.stack first.")
         name = "logical_or"
     shape = args[0].shape
     if any(arg.shape != shape for arg in args):
@@ -271,7 +330,7 @@ def elementwise(name: str, function: Any, *inputs: Any) -> Traced:
         arg.node if arg.size == size or (arg.size == 1 and arg.node.op == "constant") else broadcast(arg, shape).node
         for arg in args
     )
-    boolean = name in TESTS or (logical and name in ("multiply", "maximum", "minimum", "where"))
+    boolean = name in TESTS or (logical and name in KEEP_BOOLEAN)
     return Traced(Node(name, size, nodes), shape, boolean)
 
 

@@ -19,7 +19,8 @@ from .rules import RULES
 IMPORTS = """\
 from sddenet.kernels.arrays import contract, interpolate, largest_adjoint, largest_forward, sum_groups
 from sddenet.kernels.elementary import exp, expit, expm1, log, log1p, power, tanh
-from sddenet.kernels.primitives import acos, asin, atan, cos, erf, erfc, features, inline, like, rint, sin, sqrt, sync, tan, where
+from sddenet.kernels.primitives import acos, asin, atan, cos, erf, erfc, rint, sin, sqrt, tan
+from sddenet.kernels.primitives import features, inline, like, sync, where
 from sddenet.kernels.target import product
 """
 ARGUMENTS = "frame, adj, out, work, table, fixed, indices, backward"
@@ -38,7 +39,7 @@ class Place(NamedTuple):
         return Place(self.buffer, self.start + start, size)
 
     def overlaps(self, other: Place) -> bool:
-        return self.buffer == other.buffer and self.start < other.start + other.size and other.start < self.start + self.size
+        return self.buffer == other.buffer and -other.size < other.start - self.start < self.size
 
     def __str__(self) -> str:
         return f"{self.buffer}[{self.start}:]"
@@ -106,21 +107,22 @@ class _Emitter:
         self.ends = dict.fromkeys(("table", "fixed", "indices"), 0)
         for node in graph.nodes:
             if node.op == "constant":
-                self.values[node] = self.store("fixed" if node.matrix and len(node.detail) == 1 else "table", node.detail)
+                buffer = "fixed" if node.matrix and len(node.detail) == 1 else "table"
+                self.values[node] = self.store(buffer, node.detail)
             elif node.op in ("input", "term"):
                 self.values[node] = Place("frame", row_of(node), node.size)
             else:
-                view = node.op == "view"
-                self.values[node] = self.values[node.args[0]].part(node.detail, node.size) if view else self.rows(node)
+                self.values[node] = self.rows(node, self.values)
         self.first_adjoint = self.result.work
         for node in graph.nodes:
             if node.op == "term" or (node.op == "input" and node.detail == "u"):
                 self.adjoints[node] = self.values[node]._replace(buffer="adj")
             elif any(arg in self.adjoints for arg in smooth_args(node)):
-                view = node.op == "view"
-                self.adjoints[node] = self.adjoints[node.args[0]].part(node.detail, node.size) if view else self.rows(node)
+                self.adjoints[node] = self.rows(node, self.adjoints)
 
-    def rows(self, node: Node) -> Place:
+    def rows(self, node: Node, places: dict[Node, Place]) -> Place:
+        if node.op == "view":
+            return places[node.args[0]].part(node.detail, node.size)
         self.result.work += node.size
         return Place("work", self.result.work - node.size, node.size)
 
@@ -210,8 +212,8 @@ class _Emitter:
             self.writer = _Writer()
             self.writer.reads, self.writer.writes = shared.reads.copy(), shared.writes.copy()
             if backward:
-                if self.result.work > self.first_adjoint:
-                    self.writer.each(Place("work", self.first_adjoint, self.result.work - self.first_adjoint), "= 0.0", [])
+                if count := self.result.work - self.first_adjoint:
+                    self.writer.each(Place("work", self.first_adjoint, count), "= 0.0", [])
                 self.copy_adjoint(outputs, out)
                 for node in reversed(self.graph.nodes):
                     if node in self.adjoints and node.args:
@@ -219,7 +221,8 @@ class _Emitter:
             else:
                 self.copy(outputs, out)
             self.writer.barrier()
-            sections.append(["if backward:" if backward else "if not backward:", *("    " + s for s in self.writer.lines)])
+            sections.append(["if backward:" if backward else "if not backward:"])
+            sections.append(["    " + line for line in self.writer.lines])
         self.result.body = "".join(f"    {line}\n" for section in sections for line in section)
         return self.result
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -24,12 +25,16 @@ def _named(*names: str) -> Callable[[Any], Any]:
 
 
 def _moves(name: str) -> None:
-    FUNCTIONS[name] = lambda a, *args, **options: lift(a).rearranged(lambda i: getattr(np, name)(i, *args, **options))
+    @_named(name)
+    def moved(a: Any, *args: Any, **options: Any) -> Traced:
+        return lift(a).rearranged(lambda index: getattr(np, name)(index, *args, **options))
 
 
 def _pads(name: str) -> None:
-    """These fill with zeros, so the indices count from one."""
-    FUNCTIONS[name] = lambda a, *args, **options: lift(a).rearranged(lambda i: getattr(np, name)(i + 1, *args, **options) - 1)
+    @_named(name)
+    def padded(a: Any, *args: Any, **options: Any) -> Traced:
+        """These fill with zeros, so the indices count from one."""
+        return lift(a).rearranged(lambda index: getattr(np, name)(index + 1, *args, **options) - 1)
 
 
 def _joins(name: str) -> None:
@@ -46,10 +51,30 @@ for _name in (
     "flip roll tile repeat diagonal take delete copy"
 ).split():
     _moves(_name)
-for _name in "diag", "diagflat", "triu", "tril":
+for _name in "diagflat", "triu", "tril":
     _pads(_name)
 for _name in "concatenate", "stack", "hstack", "vstack", "column_stack":
     _joins(_name)
+
+
+@_named("diag")
+def _diag(a: Traced, k: int = 0) -> Any:
+    return FUNCTIONS["diagflat" if a.ndim == 1 else "diagonal"](a, k)
+
+
+@_named("block")
+def _block(blocks: Any) -> Traced:
+    parts: list[Traced] = []
+
+    def indices(item: Any) -> Any:
+        if isinstance(item, list):
+            return [indices(inner) for inner in item]
+        start = sum(part.size for part in parts)
+        parts.append(lift(item))
+        return start + np.arange(parts[-1].size).reshape(parts[-1].shape)
+
+    index = np.block(indices(blocks))
+    return take(join(parts), index)
 
 
 @_named("append")
@@ -57,14 +82,21 @@ def _append(a: Any, b: Any, axis: int | None = None) -> Any:
     return FUNCTIONS["concatenate"]([a, b], axis=axis)
 
 
-@_named("split", "array_split")
-def _split(a: Traced, sections: Any, axis: int = 0) -> list[Traced]:
-    return [take(a, index) for index in np.array_split(np.arange(a.size).reshape(a.shape), sections, axis)]
+def _split(split: Any, a: Traced, sections: Any, axis: int = 0) -> list[Traced]:
+    def part(i: int) -> Traced:
+        return a.rearranged(lambda index: split(index, sections, axis)[i])
+
+    return [part(i) for i in range(len(split(np.empty(a.shape), sections, axis)))]
 
 
 @_named("full_like")
 def _full_like(a: Traced, value: Any, dtype: Any = None, shape: Any = None) -> Traced:
-    return lift(np.zeros(a.shape if shape is None else shape)) + value
+    kind = np.dtype(a.dtype if dtype is None else dtype)
+    if kind.kind not in "fb":
+        raise TypeError(f"an array that is filled in from x or u cannot have dtype {kind}. Leave out `dtype`.")
+    result = lift(np.zeros(a.shape if shape is None else shape, kind))
+    result[...] = value
+    return result
 
 
 # Reductions
@@ -77,43 +109,62 @@ def _runs(a: Any, axis: Any, keepdims: bool) -> tuple[Traced, Any, tuple[int, ..
     index = np.arange(a.size).reshape(a.shape)
     shape = index.sum(axis, keepdims=keepdims).shape
     index = index.transpose(*(i for i in range(a.ndim) if i not in axes), *axes)
-    return a, index.reshape(math.prod(shape), -1), shape
+    return a, index.reshape(math.prod(shape), math.prod(a.shape[i] for i in axes)), shape
 
 
 @_named("sum")
-def _sum(a: Any, axis: Any = None, keepdims: bool = False) -> Traced:
+def _sum(a: Any, axis: Any = None, *, keepdims: bool = False) -> Traced:
     a, runs, shape = _runs(a, axis, keepdims)
     if a.value is not None:
         return lift(a.value.sum(axis, float, keepdims=keepdims))
     if runs.shape[1] == 1:
         return Traced(a.node, shape)
-    return Traced(Node("sum", len(runs), (a.node,), np.stack([np.arange(runs.size) // runs.shape[1], runs.ravel()])), shape)
+    pairs = np.stack([np.arange(runs.size) // runs.shape[1], runs.ravel()])
+    return Traced(Node("sum", len(runs), (a.node,), pairs), shape)
 
 
 @_named("mean")
-def _mean(a: Any, axis: Any = None, keepdims: bool = False) -> Any:
-    total = _sum(a, axis, keepdims)
+def _mean(a: Any, axis: Any = None, *, keepdims: bool = False) -> Any:
+    total = _sum(a, axis, keepdims=keepdims)
     return total * (total.size / lift(a).size)
 
 
 @_named("var")
-def _var(a: Any, axis: Any = None, ddof: int = 0, keepdims: bool = False) -> Any:
-    squares = _sum((a - _mean(a, axis, True)) ** 2, axis, keepdims)
+def _var(a: Any, axis: Any = None, *, ddof: int = 0, keepdims: bool = False) -> Any:
+    squares = _sum((a - _mean(a, axis, keepdims=True)) ** 2, axis, keepdims=keepdims)
     return squares / (a.size / squares.size - ddof)
 
 
 @_named("max", "amax")
-def _max(a: Any, axis: Any = None, keepdims: bool = False) -> Traced:
+def _max(a: Any, axis: Any = None, *, keepdims: bool = False) -> Traced:
     a, runs, shape = _runs(a, axis, keepdims)
     if a.value is not None:
         return lift(a.value.max(axis, keepdims=keepdims))
     return Traced(Node("largest", len(runs), (take(a, runs).node,)), shape, a.boolean)
 
 
+@_named("min", "amin")
+def _min(a: Any, axis: Any = None, *, keepdims: bool = False) -> Any:
+    a = lift(a)
+    return ~_max(~a, axis, keepdims=keepdims) if a.boolean else -_max(-a, axis, keepdims=keepdims)
+
+
+@_named("average")
+def _average(a: Any, axis: Any = None, weights: Any = None) -> Any:
+    if weights is None:
+        return _mean(a, axis)
+    a, weights = lift(a), lift(weights)
+    if weights.shape != a.shape:
+        raise ValueError(f"np.average needs weights of the array's shape {a.shape}, not {weights.shape}.")
+    return _sum(a * weights, axis) / _sum(weights, axis)
+
+
 @_named("prod")
-def _prod(a: Any, axis: Any = None, keepdims: bool = False) -> Any:
+def _prod(a: Any, axis: Any = None, *, keepdims: bool = False) -> Any:
     a, runs, shape = _runs(a, axis, keepdims)
-    factors: Any = take(a, runs.T)
+    if not a.size:
+        return lift(np.ones(shape))
+    factors: Any = take(a, runs.T).astype(float)
     while len(factors) > 1:
         half = len(factors) // 2
         factors = FUNCTIONS["concatenate"]([factors[:half] * factors[half : 2 * half], factors[2 * half :]])
@@ -122,27 +173,32 @@ def _prod(a: Any, axis: Any = None, keepdims: bool = False) -> Any:
 
 @_named("norm")
 def _norm(a: Any, ord: Any = None, axis: Any = None, keepdims: bool = False) -> Any:
-    if ord in (None, "fro") or (ord == 2 and (a.ndim == 1 or isinstance(axis, int))):
-        return np.sqrt(_sum(a**2, axis, keepdims))
-    if not (a.ndim == 1 or isinstance(axis, int)) or ord <= 0:
-        raise TypeError(f"np.linalg.norm with ord={ord} is not supported here. Use the Frobenius norm or a vector's p-norm.")
+    of_vectors = a.ndim == 1 or isinstance(axis, int)
+    if ord in (None, "fro") or (ord == 2 and of_vectors):
+        return np.sqrt(_sum(a**2, axis, keepdims=keepdims))
+    if not of_vectors or ord <= 0:
+        raise TypeError(f"np.linalg.norm with ord={ord} is not supported. Use the Frobenius norm or a vector's p-norm.")
     if ord == math.inf:
-        return _max(abs(a), axis, keepdims)
-    return _sum(abs(a) ** ord, axis, keepdims) ** (1 / ord)
+        return _max(abs(a), axis, keepdims=keepdims)
+    return _sum(abs(a) ** ord, axis, keepdims=keepdims) ** (1 / ord)
 
 
 @_named("cumsum")
 def _cumsum(a: Any, axis: int | None = None) -> Any:
     if axis is None:
         a, axis = a.ravel(), 0
-    return np.swapaxes(np.swapaxes(a, axis, -1) @ np.tri(a.shape[axis]).T, axis, -1)
+    if a.value is not None:
+        return lift(a.value.cumsum(axis))
+    index = np.moveaxis(np.arange(a.size).reshape(a.shape), axis, -1)
+    pairs = np.stack([index[..., places].ravel() for places in np.tril_indices(a.shape[axis])])
+    return Traced(Node("sum", a.size, (a.node,), pairs), a.shape)
 
 
 @_named("diff")
 def _diff(a: Any, n: int = 1, axis: int = -1) -> Any:
     a = np.swapaxes(a, axis, 0)
     for _ in range(n):
-        a = a[1:] - a[:-1]
+        a = a[1:] != a[:-1] if a.boolean else a[1:] - a[:-1]
     return np.swapaxes(a, axis, 0)
 
 
@@ -150,22 +206,56 @@ def _diff(a: Any, n: int = 1, axis: int = -1) -> Any:
 
 
 @_named("matmul")
-def _matmul(a: Any, b: Any) -> Traced:
+def _matmul(a: Any, b: Any) -> Any:
     a, b = lift(a), lift(b)
     if not (0 < a.ndim < 3 and 0 < b.ndim < 3) or a.shape[-1] != b.shape[0]:
-        raise ValueError(f"cannot multiply shapes {a.shape} and {b.shape} as vectors or matrices. For numbers, use `*`.")
+        raise ValueError(
+            f"cannot multiply shapes {a.shape} and {b.shape} as vectors or matrices. For numbers, use `*`."
+        )
     depth, shape = b.shape[0], a.shape[:-1] + b.shape[1:]
     if a.value is not None and b.value is not None:
         return lift(a.value @ b.value)
+    if a.boolean and b.boolean:
+        return _matmul(a.astype(float), b) > 0
     if a.size == depth and b.value is not None:  # the fast kernel has its constant on the left
         a, b = b.T, a
-    return Traced(Node("matmul", math.prod(shape), (a.node, b.node), (a.size // depth, depth, b.size // depth)), shape)
+    sizes = a.size // depth, depth, b.size // depth
+    return Traced(Node("matmul", math.prod(shape), (a.node, b.node), sizes), shape)
 
 
 @_named("dot")
 def _dot(a: Any, b: Any) -> Any:
     a, b = lift(a), lift(b)
     return _matmul(a, b) if a.ndim and b.ndim else a * b
+
+
+@_named("solve")
+def _solve(a: Any, b: Any) -> Any:
+    matrix = lift(a).value
+    if matrix is None:
+        raise TypeError("np.linalg.solve needs a matrix that does not depend on x or u.")
+    return _matmul(np.linalg.inv(matrix), b)
+
+
+@_named("einsum")
+def _einsum(subscripts: str, *operands: Any, optimize: Any = False) -> Any:
+    """The product over every letter's axis, summed over those that the result lacks."""
+    arrays = [lift(operand) for operand in operands]
+    np.einsum(subscripts, *(np.zeros(array.shape) for array in arrays))  # NumPy checks the shapes
+    if "." in subscripts:
+        raise TypeError("np.einsum needs a letter for every axis, in place of `...`.")
+    inputs, arrow, output = subscripts.replace(" ", "").partition("->")
+    letters = sorted(set(inputs) - {","})
+    output = output if arrow else "".join(c for c in letters if inputs.count(c) == 1)
+    axes = [*output, *(c for c in letters if c not in output)]
+    product: Any = 1.0
+    for word, array in zip(inputs.split(","), arrays, strict=True):
+        index = np.einsum(
+            f"{word}->{''.join(c for c in axes if c in word)}", np.arange(array.size).reshape(array.shape)
+        )
+        product = product * take(array, np.expand_dims(index, [i for i, c in enumerate(axes) if c not in word]))
+    total = _sum(product, tuple(range(len(output), len(axes))))
+    return total > 0 if all(array.boolean for array in arrays) else total
 
 
 # Elementwise
@@ -175,7 +265,7 @@ def _dot(a: Any, b: Any) -> Any:
 def _power(a: Any, b: Any) -> Any:
     """A small integer exponent is taken as part of the equation, and any other as a parameter."""
     a = lift(a)
-    if isinstance(b, int | np.integer) and abs(b) <= 16:
+    if isinstance(b, int | np.integer) and abs(int(b)) <= 16:
         if b < 2:
             return 1 / _power(a, -b) if b < 0 else (a.astype(float) if b else lift(np.ones(a.shape)))
         half = np.square(_power(a, b // 2))
@@ -208,6 +298,8 @@ def _interp(x: Any, xp: Any, fp: Any, left: Any = None, right: Any = None) -> An
     x, knots, values = lift(x), lift(xp).value, lift(fp).value
     if knots is None or values is None:
         raise TypeError("np.interp needs knots and values that do not depend on x or u.")
+    if np.any(np.diff(knots) < 0):
+        raise ValueError("np.interp needs its knots in increasing order.")
     inside: Any = lift(np.interp(0.0 if x.value is None else x.value, knots, values))  # NumPy checks the tables
     if x.value is None:
         tables = constant(knots[None]), constant(values[None])
@@ -222,6 +314,21 @@ def _logaddexp(a: Any, b: Any) -> Any:
     return larger + np.log1p(np.exp(_where(np.greater(a, b), b, a) - larger))
 
 
+@_named("polyval")
+def _polyval(coefficients: Any, x: Any) -> Any:
+    total: Any = np.zeros(lift(x).shape)
+    for coefficient in lift(coefficients):
+        total = total * lift(x) + coefficient
+    return total
+
+
+def _bitwise(logical: Any, *inputs: Any) -> Any:
+    args = [lift(value) for value in inputs]
+    if not all(arg.boolean for arg in args):
+        raise TypeError("&, |, ^ and ~ combine comparisons. Put each in brackets, as in (x > 0) & (x < 1).")
+    return logical(*args)
+
+
 def _special(name: str, a: Any) -> Traced:
     import scipy.special
 
@@ -234,8 +341,10 @@ FUNCTIONS.update(
     size=lambda a, axis=None: a.size if axis is None else a.shape[axis],
     zeros_like=lambda a, dtype=None, shape=None: _full_like(a, 0.0, dtype, shape),
     ones_like=lambda a, dtype=None, shape=None: _full_like(a, 1.0, dtype, shape),
-    min=lambda a, axis=None, keepdims=False: -_max(-lift(a), axis, keepdims),
-    std=lambda a, axis=None, ddof=0, keepdims=False: np.sqrt(_var(a, axis, ddof, keepdims)),
+    empty_like=lambda a, dtype=None, shape=None: _full_like(a, 0.0, dtype, shape),
+    split=partial(_split, np.split),
+    array_split=partial(_split, np.array_split),
+    std=lambda a, axis=None, **options: np.sqrt(_var(a, axis, **options)),
     any=lambda a, axis=None: _sum(a != 0, axis) > 0,
     all=lambda a, axis=None: _sum(a == 0, axis) == 0,
     trace=lambda a: _sum(a.diagonal()),
@@ -243,7 +352,7 @@ FUNCTIONS.update(
     vdot=lambda a, b: _matmul(lift(a).ravel(), lift(b).ravel()),
     outer=lambda a, b: lift(a).reshape(-1, 1) * lift(b).ravel(),
     fabs=lambda a: abs(lift(a)),
-    conjugate=lift,
+    conjugate=lambda a: lift(a).copy(),
     reciprocal=lambda a: 1 / lift(a),
     ceil=lambda a: -np.floor(-lift(a)),
     round=lambda a, decimals=0: np.rint(a * 10.0**decimals) / 10.0**decimals,
@@ -253,11 +362,11 @@ FUNCTIONS.update(
     sinh=lambda a: (np.expm1(lift(a)) - np.expm1(-lift(a))) / 2,
     cosh=lambda a: (np.exp(lift(a)) + np.exp(-lift(a))) / 2,
     hypot=lambda a, b: np.sqrt(lift(a) ** 2 + lift(b) ** 2),
-    heaviside=lambda a, b: _where(lift(a) == 0, b, lift(a) > 0).astype(float),
+    heaviside=lambda a, b: _where(lift(a) == 0, b, np.maximum(np.sign(lift(a)), 0.0)),
     ndtr=lambda a: 0.5 * _special("erfc", lift(a) * -math.sqrt(0.5)),
-    bitwise_and=lambda a, b: np.logical_and(lift(a), b),
-    bitwise_or=lambda a, b: np.logical_or(lift(a), b),
-    bitwise_xor=lambda a, b: np.logical_xor(lift(a), b),
-    invert=lambda a: np.logical_not(lift(a)),
+    logit=lambda a: np.log(lift(a) / (1 - lift(a))),
+    bitwise_and=partial(_bitwise, np.logical_and),
+    bitwise_or=partial(_bitwise, np.logical_or),
+    bitwise_xor=partial(_bitwise, np.logical_xor),
+    invert=partial(_bitwise, np.logical_not),
 )
-FUNCTIONS["amin"] = FUNCTIONS["min"]

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
@@ -12,6 +13,8 @@ from .. import limits
 from ..checks import Array
 from ..past import Term
 from .rules import RULES
+
+next_serial = itertools.count().__next__
 
 
 @dataclass(eq=False, slots=True)
@@ -34,6 +37,7 @@ class Node:
     args: tuple[Node, ...] = ()
     detail: Any = None
     matrix: bool = False  # a constant that is too large to store again for every step
+    serial: int = field(default_factory=next_serial)  # tells which call made it
 
 
 def constant(value: Array) -> Node:
@@ -60,8 +64,9 @@ class Graph:
         values = sum(node.size for node in computed)
         if len(computed) > limits.OPERATIONS or values > limits.VALUES:
             raise ValueError(
-                f"{name} takes {len(computed):,} operations on {values:,} values; the limits are {limits.OPERATIONS:,} "
-                f"and {limits.VALUES:,}. Replace Python loops with array operations, and sums of lags with `weighted`."
+                f"{name} takes {len(computed):,} operations on {values:,} values; "
+                f"the limits are {limits.OPERATIONS:,} and {limits.VALUES:,}. "
+                "Replace Python loops with array operations, and sums of lags with `weighted`."
             )
 
     @property

@@ -16,10 +16,11 @@ from typing import Any
 
 import numpy as np
 
+from ..checks import Array
 from ..past import Past, Term
 from . import functions  # noqa: F401  (it registers the supported functions)
 from .array import Traced, lift
-from .graph import Graph, Node, ordered
+from .graph import Graph, Node, next_serial, ordered
 
 _PACKAGE = Path(__file__).parents[1], Path(__file__).parents[2] / "cli"  # the second in a checkout
 _LIBRARIES = (str(Path(np.__file__).parents[1]), sysconfig.get_path("stdlib"), "<")
@@ -75,7 +76,8 @@ def blaming(method: Any) -> Iterator[None]:
             yield
     except Exception as error:
         place, text = _location(method, error)
-        cause = error.__cause__ if "with a sequence" in str(error) and error.__cause__ else error  # NumPy hides ours
+        hidden = error.__cause__ if "with a sequence" in str(error) else None  # NumPy wraps our own message
+        cause = hidden or error
         message = str(cause) if isinstance(cause, ValueError | TypeError) else f"{type(cause).__name__}: {cause}"
         kind = TypeError if isinstance(cause, TypeError | AttributeError) else ValueError
         raise kind(f"{place}: {message}" + (f"\n    {text}" if text else "")) from error
@@ -89,9 +91,12 @@ def _difference(first: list[Node], other: list[Node]) -> str | None:
     """What, apart from numbers, sets two recordings apart."""
     places, other_places = ({node: i for i, node in enumerate(nodes)} for nodes in (first, other))
     for a, b in zip(first, other, strict=False):
-        if a.op == b.op == "term" and (a.detail != b.detail or np.shape(a.detail.weights) != np.shape(b.detail.weights)):
-            return f"its {a.detail.signal}.{a.detail.kind} depends on time. A delay, window or decay must be a fixed number"
+        if a.op == b.op == "term" and (a.detail.signal, a.size) == (b.detail.signal, b.size) and a.detail != b.detail:
+            call = f"{a.detail.signal}.{a.detail.kind}"
+            return f"its {call} depends on time. A delay, window or decay must be a fixed number"
         same = (a.op, a.size) == (b.op, b.size) and [places[n] for n in a.args] == [other_places[n] for n in b.args]
+        if a.op == b.op == "term":
+            same = same and a.detail == b.detail and np.shape(a.detail.weights) == np.shape(b.detail.weights)
         if not same or (a.op in ("view", "sum", "matmul", "input") and not np.array_equal(a.detail, b.detail)):
             break
     else:
@@ -100,12 +105,19 @@ def _difference(first: list[Node], other: list[Node]) -> str | None:
     return "it takes different branches at different times. Choose between them with np.where(t < ..., a, b)"
 
 
-def record(method: Any, call: Callable[[float], Any], times: Sequence[float]) -> Node:
+def record(method: Any, call: Callable[[float], Any], times: Sequence[float] | Array) -> Node:
     """The graph of `call(t)`, whose constants hold their values at every one of `times`."""
 
     def nodes_at(t: float) -> list[Node]:
         with blaming(method):
-            return ordered([lift(call(t)).node])
+            start = next_serial()
+            nodes = ordered([lift(call(t)).node])
+            if any(node.serial < start and node.op != "constant" for node in nodes):
+                raise ValueError(
+                    "it uses a value of x or u that was kept from another call. "
+                    "Read the past with x.lag, and share work through a helper method."
+                )
+            return nodes
 
     first = nodes_at(times[0])
     Graph(first[-1:], _location(method)[0])  # refuses a graph beyond the limits before it is recorded again

@@ -16,7 +16,8 @@ def _test(condition: str, inputs: int = 2) -> Rule:
 def _extreme(symbol: str) -> Rule:
     """A tie goes to b, where the tracer puts a constant: sqrt(maximum(x, 0)) has slope 0 at 0."""
     wins = f"({{a}} {symbol} {{b}}) | ({{a}} != {{a}})"
-    return Rule(f"where({wins}, {{a}}, {{b}})", (f"where({wins}, {{g}}, 0.0)", f"where({wins}, 0.0, {{g}})"), linear=True)
+    adjoints = f"where({wins}, {{g}}, 0.0)", f"where({wins}, 0.0, {{g}})"
+    return Rule(f"where({wins}, {{a}}, {{b}})", adjoints, linear=True)
 
 
 _SIGN = "where({a} > 0.0, 1.0, where({a} < 0.0, -1.0, {a}))"
