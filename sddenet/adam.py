@@ -6,7 +6,9 @@ import math
 from typing import Any
 
 TYPICAL, SKIPPED = range(2)
-CLIP = 3.0  # a gradient counts for at most this many times the recent typical norm
+# A gradient counts for at most this many times the recent typical norm. Clipping harder hides the
+# rare large paths that a heavy-tailed problem has to learn from.
+CLIP = 10.0
 
 
 class Adam:

@@ -32,7 +32,8 @@ from .stepper import Stepper
 
 log = logging.getLogger("sddenet")
 CURVE = ("iteration", "seconds", "objective", "penalty")
-VALIDATION_PATHS = 8192
+VALIDATION_PATHS = 8192  # for judging a round, per thousand of its iterations
+SETBACKS = 3  # rounds that may end worse than they began; each halves the rate
 RETREATS = 3  # times that a diverging run goes back and lowers its rate before it gives up
 
 
@@ -59,9 +60,7 @@ class Run:
         self.levelled_off: bool | None = None
         self.done = False
         sampler = Sampler(model, seed, "validation", settings.dtype, paired=settings.preset is None)
-        sizes = (4, 4) if device.simulated else (256 if settings.preset else 512, VALIDATION_PATHS)
-        self.watch, self.judge = (Trial(model, sampler, paths, device, risk, ranks) for paths in sizes)
-        self._best_losses: Any = None
+        self.watch = Trial(model, sampler, 4 if device.simulated else 256 if settings.preset else 512, device, risk, ranks)
 
     def start(self, policy: Network | Policy) -> None:
         self.constant, scales = self.pilot.best_constant()
@@ -71,12 +70,13 @@ class Run:
                 policy = self.pilot.aim(policy, self.constant, scales)
         self.best = self.good = policy
         self._begin(policy)
-        self.start_loss = float(self.judge.losses(self.judge.run(self.stepper.engine)).mean())
+        self.start_loss = float(self.watch.losses(self.watch.run(self.stepper.engine)).mean())
 
     def _begin(self, policy: Policy) -> None:
         """A fresh optimiser, with the risk's level set from the validation paths."""
-        s = self.settings
-        self.stepper = Stepper(self.model, policy, self.device, s.dtype, s.batch_size, s.seed, paper=s.preset is not None, risk=s.risk, ranks=self.ranks)
+        s, schedule = self.settings, self.schedule
+        batch = s.batch_size * schedule.batch_factor(schedule.round_at(min(self.iteration, schedule.ends[-1] - 1)))
+        self.stepper = Stepper(self.model, policy, self.device, s.dtype, batch, s.seed, paper=s.preset is not None, risk=s.risk, ranks=self.ranks)
         if s.risk:
             sample = self.model.sign * self.watch.run(self.stepper.engine)[0]
             if len(sample := sample[np.isfinite(sample)]):
@@ -138,7 +138,7 @@ class Run:
             self.retreats += 1
             self._begin(self.good)
         else:
-            batch = self.settings.batch_size
+            batch = stepper.batch
             causes = (explain(stepper.engine, stepper.sampler, range(batch), self.iteration - 1 - i, batch) for i in range(min(iterations, 8)))
             cause = next(filter(None, causes), "the paths were finite, but the gradient through them overflowed")
             self._begin(self.good)
@@ -170,37 +170,36 @@ class Run:
             spread = self.watch.losses(self.watch.run(self.stepper.engine)).std()
             self.best, self.levelled_off = policy, bool(gain <= 1e-4 * max(spread, abs(losses[0] - losses[-1])))
             return
-        if self._best_losses is None:
-            self._best_losses = self._losses(self.best)
-        losses, worse = self._losses(policy), False
-        if not np.isfinite(self._best_losses).all() or not np.isfinite(losses).all():
-            self.levelled_off, worse = False, bool(np.isfinite(self._best_losses).all())
+        effort = len(span) * schedule.batch_factor(span)
+        before, losses = (self._losses(candidate, VALIDATION_PATHS * max(effort // 1000, 1)) for candidate in (self.best, policy))
+        if np.isfinite(before).all() and np.isfinite(losses).all():
+            gain, error = mean_and_error(before - losses, self.watch.sampler.paired)
+            spread, worse = self._spread(losses), gain < -2 * error
+            # A large error means that the policy is still moving, whatever the gain appears to be.
+            self.levelled_off = not worthwhile((-gain if worse else max(gain, 0)) + error, spread, effort)
+            log.debug("Round to %d: gain %.3g, spread %.3g, error %.3g", self.iteration, gain, spread, error)
         else:
-            gain, error = mean_and_error(self._best_losses - losses, self.judge.sampler.paired)
-            spread = self._spread(losses)
-            worse = gain < -2 * error
-            self.levelled_off = not worthwhile(abs(gain) if worse else gain, spread, len(span))
-            log.debug("Round to %d: gain %.3g, spread %.3g", self.iteration, gain, spread)
-        if not worse:
-            self.best, self._best_losses = policy, losses
+            self.levelled_off, worse = False, bool(np.isfinite(before).all())
+        self.best = self.best if worse else policy
         self.setbacks += worse and not self.levelled_off
-        settled = (self.levelled_off and span.start > FIRST_ROUND) or self.setbacks > 2
+        settled = (self.levelled_off and span.start > FIRST_ROUND) or self.setbacks > SETBACKS
         self.done |= schedule.iterations is None and settled
         if not self.done:
             self._begin(self.best if self.best.network.plain else self.pilot.restandardise(self.best))
 
-    def _losses(self, policy: Policy) -> Any:
+    def _losses(self, policy: Policy, paths: int) -> Any:
         """The very largest penalties are capped, or one path in thousands would decide every comparison."""
-        scores = self.judge.run(new_engine(self.model, policy, self.device, self.settings.dtype, self.judge.paths))
+        paths = self.watch.paths if self.device.simulated else min(paths, 16 * VALIDATION_PATHS)
+        judge = Trial(self.model, self.watch.sampler, paths, self.device, self.settings.risk, self.ranks)
+        scores = judge.run(new_engine(self.model, policy, self.device, self.settings.dtype, paths))
         with np.errstate(all="ignore"):
             scores[1] = np.minimum(scores[1], np.quantile(scores[1], 0.998))
-            return self.judge.losses(scores)
+            return judge.losses(scores)
 
     def _spread(self, losses: Any) -> float:
         """The scale that gains are measured on. Like them, it ignores a constant added to the cost."""
         low, high = np.quantile(losses, [0.05, 0.95])
-        progress = np.nan_to_num(self.start_loss - losses.mean(), posinf=0.0)
-        return float(high - low) / 3.3 or float(progress)
+        return float(high - low) / 3.3 or float(np.nan_to_num(self.start_loss - losses.mean(), posinf=0.0))
 
     @property
     def policy(self) -> Policy:

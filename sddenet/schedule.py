@@ -1,21 +1,22 @@
 """How long to train, and at what learning rate.
 
-The default recipe trains in rounds, each twice as long as the last, with a warm-up and a cosine
+The default recipe trains in rounds, each with twice the paths of the last, a warm-up and a cosine
 decay. Each round ends on a finished policy, and the run stops once a round brings almost nothing.
 """
 
 from __future__ import annotations
 
+import itertools
 import math
 from dataclasses import dataclass
 
 FIRST_ROUND = 250
 ROUNDS = 7
-PEAK_RATE = 0.02
-DECAY = 0.25
+LONGEST_ROUND = 2000
+PEAK_RATE = 0.02  # of the first round; it falls with the fourth root of a round's length
 # A round is worth another if it gains this share of the spread of the paths' costs, times the
-# square root of its length over the first round's: a long round has to earn more.
-WORTHWHILE = 1e-4
+# square root of its effort over the first round's: a costly round has to earn more.
+WORTHWHILE = 1.5e-4
 
 
 @dataclass(frozen=True)
@@ -29,7 +30,7 @@ class Schedule:
         """The iteration at which each round ends."""
         total = self.iterations
         if total is None:
-            return [FIRST_ROUND * (2 ** (i + 1) - 1) for i in range(ROUNDS)]
+            return list(itertools.accumulate(min(FIRST_ROUND * 2**i, LONGEST_ROUND) for i in range(ROUNDS)))
         if self.steps:
             return [total]
         return [end for end in (total // 16, total // 4) if end >= FIRST_ROUND // 2] + [total]
@@ -39,11 +40,16 @@ class Schedule:
         index = next(i for i, end in enumerate(ends) if iteration < end)
         return range(ends[index - 1] if index else 0, ends[index])
 
+    def batch_factor(self, span: range) -> int:
+        """Once rounds stop getting longer, their batches double instead. That costs less per path,
+        and keeps clipping from hiding the tails of a heavy-tailed problem."""
+        return 1 if self.iterations else FIRST_ROUND * 2 ** self.ends.index(span.stop) // len(span)
+
     def rate(self, iteration: int, span: range) -> float:
         if self.steps:
             return next(rate for start, rate in reversed(self.steps) if iteration >= start)
         done = iteration - span.start
-        peak = self.peak * (FIRST_ROUND / max(len(span), FIRST_ROUND)) ** DECAY
+        peak = self.peak * (FIRST_ROUND / max(len(span), FIRST_ROUND)) ** 0.25
         return peak * min((done + 1) / min(0.1 * len(span), 100), 1.0) * (1 + math.cos(math.pi * done / len(span))) / 2
 
     def check_every(self, span: range) -> int:
@@ -51,5 +57,5 @@ class Schedule:
         return max(len(span) // 200, 100) if self.steps else max(min(len(span) // 10, 500), len(span) // 200, 25)
 
 
-def worthwhile(gain: float, spread: float, length: int) -> bool:
-    return gain > WORTHWHILE * spread * math.sqrt(length / FIRST_ROUND)
+def worthwhile(gain: float, spread: float, effort: int) -> bool:
+    return gain > WORTHWHILE * spread * math.sqrt(effort / FIRST_ROUND)
