@@ -38,7 +38,9 @@ def _report(as_json: bool, summary: dict[str, Any], text: str) -> None:
 @click.option("--half-step", is_flag=True, help="Solve again with half the time step, to show the grid's bias.")
 @options.mpi_option
 @options.json_option
-def train(spec: str, assignments: tuple[str, ...], out: str | None, mpi: bool | None, as_json: bool, **settings: Any) -> None:
+def train(
+    spec: str, assignments: tuple[str, ...], out: str | None, mpi: bool | None, as_json: bool, **settings: Any
+) -> None:
     """Train a policy, test it on fresh paths and save the run."""
     from .. import training
     from ..evaluation import table
@@ -52,7 +54,9 @@ def train(spec: str, assignments: tuple[str, ...], out: str | None, mpi: bool | 
         problem = loading.build_problem(loading.find_problem(spec), values)
         network = loading.build_network(values, **{name: settings.pop(name) for name in NETWORK_OPTIONS})
         if out is None and not settings["resume"]:
-            out = _free_name(spec.strip().lower() if spec.strip().lower() in loading.BUILT_IN else type(problem).__name__.lower())
+            out = _free_name(
+                spec.strip().lower() if spec.strip().lower() in loading.BUILT_IN else type(problem).__name__.lower()
+            )
         result = training.train(problem, network, out=out, mpi=bool(mpi), **settings)
     if not result.finished:
         raise SystemExit(130)
@@ -73,9 +77,16 @@ def train(spec: str, assignments: tuple[str, ...], out: str | None, mpi: bool | 
 @options.mpi_option
 @options.json_option
 def evaluate(
-    file: str | None, spec: str | None, assignments: tuple[str, ...], seed: int | None, against: str | None,
-    risk: str | None, mpi: bool | None, as_json: bool, **settings: Any,
-) -> None:  # fmt: skip
+    file: str | None,
+    spec: str | None,
+    assignments: tuple[str, ...],
+    seed: int | None,
+    against: str | None,
+    risk: str | None,
+    mpi: bool | None,
+    as_json: bool,
+    **settings: Any,
+) -> None:
     """Score the policy in FILE on fresh paths, or without FILE, the problem's known solution."""
     from .. import evaluation
     from ..progress import announcing
@@ -88,11 +99,19 @@ def evaluate(
         saved = None if file is None else load(file)
         problem = loading.problem_of(saved, spec, loading.parse_assignments(assignments))
         if saved:
-            policy, seed, risk = saved.policy, saved.settings["seed"] if seed is None else seed, risk or saved.settings["risk"]
+            policy, seed, risk = (
+                saved.policy,
+                saved.settings["seed"] if seed is None else seed,
+                risk or saved.settings["risk"],
+            )
         elif (policy := problem.solution) is None:
-            raise ValueError(f"{type(problem).__name__} has no known solution with these parameters. Give a results file.")
+            raise ValueError(
+                f"{type(problem).__name__} has no known solution with these parameters. Give a results file."
+            )
         reference = load(against).policy if against else "solution" if saved else None
-        estimate = evaluation.evaluate(problem, policy, seed=seed or 0, reference=reference, risk=risk, mpi=bool(mpi), **settings)
+        estimate = evaluation.evaluate(
+            problem, policy, seed=seed or 0, reference=reference, risk=risk, mpi=bool(mpi), **settings
+        )
     if ranks.rank == 0:
         _report(as_json, estimate.summary() | {"seconds": time.perf_counter() - began}, str(estimate))
 
@@ -116,7 +135,9 @@ def gradcheck(spec: str, assignments: tuple[str, ...], preset: str | None, as_js
     problem = loading.build_problem(loading.find_problem(spec), values)
     network = loading.build_network(values, **{name: settings.pop(name) for name in NETWORK_OPTIONS})
     with announcing():
-        check = gradients.gradcheck(problem, presets.paper_network(problem, network or "lstm") if preset else network, **settings)
+        check = gradients.gradcheck(
+            problem, presets.paper_network(problem, network or "lstm") if preset else network, **settings
+        )
     _report(as_json, {"error": check.error, "passed": check.passed, "errors": check.errors}, str(check))
     if not check.passed:
         raise SystemExit(1)
@@ -136,9 +157,14 @@ def problems(spec: str | None, assignments: tuple[str, ...], as_json: bool) -> N
     listing, values = {}, loading.parse_assignments(assignments)
     for name in [spec] if spec else loading.BUILT_IN:
         problem = loading.build_problem(loading.find_problem(name), values)
-        listing[name] = {"about": inspect.cleandoc(type(problem).__doc__ or ""), "parameters": plain_parameters(problem)}
+        listing[name] = {
+            "about": inspect.cleandoc(type(problem).__doc__ or ""),
+            "parameters": plain_parameters(problem),
+        }
     blocks = []
     for name, entry in listing.items():
-        settings = textwrap.fill("  ".join(f"{k}={str(v).replace(' ', '')[:40]}" for k, v in dict(entry["parameters"]).items()), 100)
+        settings = textwrap.fill(
+            "  ".join(f"{k}={str(v).replace(' ', '')[:40]}" for k, v in dict(entry["parameters"]).items()), 100
+        )
         blocks.append(f"{name}\n" + textwrap.indent(f"{entry['about']}\n\n{settings}", "    "))
     _report(as_json, listing, "\n\n".join(blocks))

@@ -25,7 +25,15 @@ from ..result import Result
 from ..tracing.record import blaming
 
 POLICY = "policy."
-_WORDS = {"true": True, "false": False, "none": None, "null": None, "inf": math.inf, "infinity": math.inf, "nan": math.nan}
+_WORDS = {
+    "true": True,
+    "false": False,
+    "none": None,
+    "null": None,
+    "inf": math.inf,
+    "infinity": math.inf,
+    "nan": math.nan,
+}
 
 
 def parse_value(text: str) -> Any:
@@ -74,7 +82,8 @@ def _from_file(path: Path, name: str) -> Any:
     found = {
         key: value
         for key, value in vars(module).items()
-        if isinstance(value, Problem) or (isinstance(value, type) and issubclass(value, Problem) and value is not Problem)
+        if isinstance(value, Problem)
+        or (isinstance(value, type) and issubclass(value, Problem) and value is not Problem)
     }
     own = [key for key, value in found.items() if value.__module__ == spec.name and isinstance(value, type)]
     if not found:
@@ -106,19 +115,32 @@ def _like(name: str, value: Any, current: Any) -> Any:
         return int(value) if isinstance(current, int) and not value % 1 else float(value)
     if isinstance(current, np.ndarray):
         return checks.real_array(name, value)
-    return str(value) if isinstance(current, str) else tuple(value) if isinstance(current, tuple) and isinstance(value, list) else value
+    return (
+        str(value)
+        if isinstance(current, str)
+        else tuple(value)
+        if isinstance(current, tuple) and isinstance(value, list)
+        else value
+    )
 
 
 def build_problem(source: Any, values: dict[str, Any]) -> Problem:
     """Values go to the constructor where it takes them, so that whatever it derives from them follows."""
     values = {name: value for name, value in values.items() if not name.startswith(POLICY)}
     if isinstance(source, Problem) and dataclasses.is_dataclass(source):
-        source, values = type(source), {f.name: getattr(source, f.name) for f in dataclasses.fields(source) if f.init} | values
+        source, values = (
+            type(source),
+            {f.name: getattr(source, f.name) for f in dataclasses.fields(source) if f.init} | values,
+        )
     accepted = inspect.signature(source).parameters if isinstance(source, type) else {}
     given = {name: _like(name, value, accepted[name].default) for name, value in values.items() if name in accepted}
     with blaming(source):
         problem = source(**given) if isinstance(source, type) else copy.copy(source)
-    settable = [name for name in (*parameters(problem), *SETTINGS) if not isinstance(getattr(type(problem), name, None), property)]
+    settable = [
+        name
+        for name in (*parameters(problem), *SETTINGS)
+        if not isinstance(getattr(type(problem), name, None), property)
+    ]
     for name in values.keys() - given.keys():
         checks.choice("parameter", name, list(dict.fromkeys([*accepted, *settable])))
         object.__setattr__(problem, name, _like(name, values[name], getattr(problem, name, None)))
@@ -147,16 +169,28 @@ def problem_of(saved: Result | None, spec: str | None, values: dict[str, Any]) -
     if spec is None and not (saved and saved.problem["built_in"]):
         owner = f"This run was trained on your own {saved.problem['name']}" if saved else "No results file was given"
         raise ValueError(f"{owner}. Name the problem with --problem, as in --problem model.py:Class.")
-    source = BUILT_IN[checks.choice("problem", saved.problem["name"], BUILT_IN)] if saved and spec is None else find_problem(spec or "")
+    source = (
+        BUILT_IN[checks.choice("problem", saved.problem["name"], BUILT_IN)]
+        if saved and spec is None
+        else find_problem(spec or "")
+    )
     kind = source if isinstance(source, type) else type(source)
     if saved is None or (BUILT_IN.get(saved.problem["name"]) is not kind and saved.problem["name"] != kind.__name__):
         return build_problem(source, values)
     kept = {name: value for name, value in saved.problem["parameters"].items() if name not in values}
     unsaved = [name for name, value in kept.items() if UNSAVED in str(value)]
     if unsaved and saved.problem["built_in"]:
-        raise ValueError(f"{', '.join(unsaved)} could not be stored in the file. Give it with --set, or use sd.evaluate.")
+        raise ValueError(
+            f"{', '.join(unsaved)} could not be stored in the file. Give it with --set, or use sd.evaluate."
+        )
     accepted = inspect.signature(kind).parameters
-    kept = {name: value for name, value in kept.items() if name not in unsaved and (name in accepted or hasattr(source, name))}
+    kept = {
+        name: value
+        for name, value in kept.items()
+        if name not in unsaved and (name in accepted or hasattr(source, name))
+    }
     # Only what differs from the class's own values is passed on, so that derived ones follow `values`.
     own = plain_parameters(build_problem(source, {name: value for name, value in kept.items() if name in accepted}))
-    return build_problem(source, {name: value for name, value in kept.items() if name in accepted or own.get(name) != value} | values)
+    return build_problem(
+        source, {name: value for name, value in kept.items() if name in accepted or own.get(name) != value} | values
+    )

@@ -36,8 +36,16 @@ def _group(*decorators: Callable[[Any], Any]) -> Callable[[Any], Any]:
 
 def problem_options(required: bool = True) -> Callable[[Any], Any]:
     return _group(
-        click.option("--problem", "spec", required=required, metavar="NAME", help="lq, consumption, portfolio, or FILE.py:Class."),
-        click.option("--set", "assignments", multiple=True, metavar="NAME=VALUE", help="Change a parameter of the problem, or with policy.NAME, of the network."),
+        click.option(
+            "--problem", "spec", required=required, metavar="NAME", help="lq, consumption, portfolio, or FILE.py:Class."
+        ),
+        click.option(
+            "--set",
+            "assignments",
+            multiple=True,
+            metavar="NAME=VALUE",
+            help="Change a parameter of the problem, or with policy.NAME, of the network.",
+        ),
     )
 
 
@@ -48,7 +56,9 @@ network_options = _group(
     click.option("--inputs", metavar="KIND", help="What the network reads: observed (default), state or noise."),
     click.option("--activation", metavar="NAME", help="An MLP's: relu (default), tanh, sigmoid or identity."),
 )
-risk_option = click.option("--risk", metavar="NAME:VALUE", help="cvar:0.95, entropic:1 or meanvariance:1, in place of the mean.")
+risk_option = click.option(
+    "--risk", metavar="NAME:VALUE", help="cvar:0.95, entropic:1 or meanvariance:1, in place of the mean."
+)
 training_options = _group(
     click.option("--preset", metavar="paper", help="Use the paper's network and training settings."),
     click.option("--iterations", type=COUNT, help="Default: until training levels off."),
@@ -63,5 +73,7 @@ device_options = _group(
     click.option("--threads", type=COUNT, help="CPU threads. Default: all cores."),
 )
 json_option = click.option("--json", "as_json", is_flag=True, help="Print one JSON object in place of the table.")
-mpi_option = click.option("--mpi/--no-mpi", default=None, help="Share the work among MPI ranks, or let each work alone.")
+mpi_option = click.option(
+    "--mpi/--no-mpi", default=None, help="Share the work among MPI ranks, or let each work alone."
+)
 force_option = click.option("--force", "--overwrite", "overwrite", is_flag=True, help="Replace an existing file.")

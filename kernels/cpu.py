@@ -29,7 +29,9 @@ def product(out: Rows, a: Rows, a_row: int, a_col: int, b: Rows, rows: int, dept
 
 
 @routine
-def _add_outer_products(out: Rows, left: Rows, rows: int, right: Rows, cols: int, frames: int, stride: int, panel: Rows) -> None:
+def _add_outer_products(
+    out: Rows, left: Rows, rows: int, right: Rows, cols: int, frames: int, stride: int, panel: Rows
+) -> None:
     """out[i, j] += Σ left[i] * right[j] over the paths of several frames, `stride` rows apart."""
     width, most = tile_width(out), block_rows(out)
     for j in range((cols + width - 1) // width):
@@ -38,7 +40,9 @@ def _add_outer_products(out: Rows, left: Rows, rows: int, right: Rows, cols: int
         i = 0
         while i < rows:
             count = min(most, rows - i)
-            multiply(out[j * rows + i :], 1, scalars(left[i:]), width, 1, panel, count, width, frames, stride * width, True)
+            multiply(
+                out[j * rows + i :], 1, scalars(left[i:]), width, 1, panel, count, width, frames, stride * width, True
+            )
             i += most
 
 

@@ -51,4 +51,6 @@ def target_machine() -> Any:
     llvm.initialize_native_asmprinter()
     simd, target = host_simd(), llvm.Target.from_triple(llvm.get_process_triple())
     relocation = "static" if target.name.startswith("x86") else "default"
-    return target.create_target_machine(simd.name, simd.features, opt=3, reloc=relocation, codemodel="jitdefault", jit=True)
+    return target.create_target_machine(
+        simd.name, simd.features, opt=3, reloc=relocation, codemodel="jitdefault", jit=True
+    )

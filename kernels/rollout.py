@@ -46,7 +46,16 @@ def _run(function: Function, tile: Tile, index: int, frame: Rows, k: int, backwa
     """Call a traced function, which ends on a barrier."""
     plan, scratch, graph = tile.plan, tile.scratch, record(tile.ints[index:], GRAPH)
     table, fixed = tile.reals[graph.table + max(k, 0) * graph.table_stride :], tile.reals[graph.fixed :]
-    function(frame, scratch[plan.adj :], scratch[plan.out :], scratch[plan.work :], table, fixed, tile.ints[graph.indices :], backward)
+    function(
+        frame,
+        scratch[plan.adj :],
+        scratch[plan.out :],
+        scratch[plan.work :],
+        table,
+        fixed,
+        tile.ints[graph.indices :],
+        backward,
+    )
 
 
 @inline
@@ -86,7 +95,9 @@ def _inputs_forward(tile: Tile, frame: Rows, s: int) -> None:
     """Standardise the observation, and append the time and a one."""
     plan = tile.plan
     for i in features(plan.observed):
-        frame[plan.inputs + i] = (tile.scratch[plan.out + i] - tile.reals[plan.centre + i]) * tile.reals[plan.spread + i]
+        frame[plan.inputs + i] = (tile.scratch[plan.out + i] - tile.reals[plan.centre + i]) * tile.reals[
+            plan.spread + i
+        ]
     for i in features(1):
         frame[plan.inputs + plan.observed] = tile.reals[plan.times + s]
         frame[plan.inputs + plan.observed + 1] = 1.0
@@ -193,7 +204,9 @@ def _forward(tile: Tile, tape: Any, observe: Function, cell: Function, step: Fun
 
 
 @inline
-def _backward(tile: Tile, tape: Any, share: Any, observe: Function, cell: Function, step: Function, terminal: Function) -> None:
+def _backward(
+    tile: Tile, tape: Any, share: Any, observe: Function, cell: Function, step: Function, terminal: Function
+) -> None:
     plan, adj = tile.plan, tile.scratch[tile.plan.adj :]
     _clear(adj, plan.out - plan.adj)
     _clear(tile.paths[plan.adj_paths :], plan.paths_size - plan.adj_paths)

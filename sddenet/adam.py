@@ -17,7 +17,9 @@ class Adam:
     With `clip`, gradients are measured against their own recent norm, so their units do not matter.
     """
 
-    def __init__(self, xp: Any, weights: Any, *, beta2: float = 0.999, epsilon: float = 1e-8, clip: bool = False) -> None:
+    def __init__(
+        self, xp: Any, weights: Any, *, beta2: float = 0.999, epsilon: float = 1e-8, clip: bool = False
+    ) -> None:
         self.xp, self.weights, self.beta1, self.beta2, self.epsilon, self.clip = xp, weights, 0.9, beta2, epsilon, clip
         self.mean, self.square, self._work = (xp.zeros_like(weights) for _ in range(3))
         self.counters = xp.zeros(2)

@@ -133,7 +133,10 @@ class Pilot:
     def aim(self, policy: Policy, control: Array, scales: Array) -> Policy:
         """A fresh policy made to start at `control`, with standardised inputs and outputs."""
         below, above = control - policy.low, policy.high - control
-        near = np.where(below < NEAR * scales, policy.low, -np.inf), np.where(above < NEAR * scales, policy.high, np.inf)
+        near = (
+            np.where(below < NEAR * scales, policy.low, -np.inf),
+            np.where(above < NEAR * scales, policy.high, np.inf),
+        )
         maps, offset, scale = output_maps(*near, policy.network.output)
         both, free = maps == controls.SIGMOID, maps == controls.IDENTITY
         scale, offset = np.where(both, scale, scale * scales), np.where(free, control, offset)
@@ -142,7 +145,14 @@ class Pilot:
             level = np.where(both, np.clip(np.nan_to_num(level), 0.02, 0.98), np.maximum(level, 0.2))
             inverses = [0.0, np.log(np.expm1(level)), np.log(level / (1 - level)), level]
             gain = np.where(both, np.minimum(scales / (scale * level * (1 - level)), 2.0), 1.0)
-        policy = dataclasses.replace(policy, maps=maps, offset=offset, scale=scale, gain=np.nan_to_num(gain, nan=1.0), shift=np.choose(maps, inverses))
+        policy = dataclasses.replace(
+            policy,
+            maps=maps,
+            offset=offset,
+            scale=scale,
+            gain=np.nan_to_num(gain, nan=1.0),
+            shift=np.choose(maps, inverses),
+        )
         # Shake the control through the clock, so that inputs which follow it show their range too.
         output = policy.shape.layers[-1]
         shaken = policy.with_weights(policy.flat_weights())
@@ -156,13 +166,19 @@ class Pilot:
         paths, shape = self.record(policy), policy.shape
         centre, spread = _moments(policy, paths)
         changed = dataclasses.replace(policy.with_weights(policy.flat_weights()), centre=centre, spread=spread)
-        window = np.arange(shape.carry) % max(policy.windowed, 1) if isinstance(policy.network, MLP) else np.full(shape.carry, -1)
+        window = (
+            np.arange(shape.carry) % max(policy.windowed, 1)
+            if isinstance(policy.network, MLP)
+            else np.full(shape.carry, -1)
+        )
         features = np.concatenate([window, np.arange(len(centre))])  # of the rows up to the clock's
         for layer in shape.layers:
             weights, read = changed.weights[layer.name], features[layer.source : layer.source + layer.cols]
             columns = np.flatnonzero(read >= 0)
             if len(columns):
-                weights[:, len(features) + 1 - layer.source] += weights[:, columns] @ ((centre - policy.centre) * policy.spread)[read[columns]]
+                weights[:, len(features) + 1 - layer.source] += (
+                    weights[:, columns] @ ((centre - policy.centre) * policy.spread)[read[columns]]
+                )
                 weights[:, columns] *= (policy.spread / spread)[read[columns]]
         with np.errstate(all="ignore"):
             level = (paths.u.mean(axis=(0, 1)) - policy.offset) / policy.scale

@@ -29,7 +29,9 @@ def destination(path: str | os.PathLike[str], overwrite: bool) -> Path:
         probe.touch(exist_ok=False)
         probe.unlink()
     except OSError as error:
-        raise ValueError(f"Cannot write {path}: {error.strerror}. Choose a folder that exists and is writable.") from None
+        raise ValueError(
+            f"Cannot write {path}: {error.strerror}. Choose a folder that exists and is writable."
+        ) from None
     return target
 
 

@@ -29,7 +29,9 @@ def writing(path: Path, kind: str, overwrite: bool) -> Iterator[h5py.File]:
         with replacing(path, overwrite) as temporary:
             temporary.write_bytes(image.getbuffer())
     except OSError as error:
-        raise OSError(error.errno, f"Cannot write {path}: {error.strerror}. What was there before is unharmed.") from None
+        raise OSError(
+            error.errno, f"Cannot write {path}: {error.strerror}. What was there before is unharmed."
+        ) from None
 
 
 def _require_self_contained(file: h5py.File, size: int) -> None:
@@ -53,12 +55,16 @@ def reading(path: str | os.PathLike[str], *kinds: str) -> Iterator[h5py.File]:
     try:
         stream = Path(path).expanduser().open("rb")
     except OSError as error:
-        raise ValueError(f"Cannot read {path}: {error.strerror}. Give a file written by `sddenet train` or result.save.") from None
+        raise ValueError(
+            f"Cannot read {path}: {error.strerror}. Give a file written by `sddenet train` or result.save."
+        ) from None
     refusal = None
     try:
         with stream, h5py.File(stream, "r") as file:
             if str(file.attrs.get("format")) != FORMAT:
-                refusal = "is an HDF5 file, but not one of sddenet's. Give a file written by `sddenet train` or result.save."
+                refusal = (
+                    "is an HDF5 file, but not one of sddenet's. Give a file written by `sddenet train` or result.save."
+                )
             elif file.attrs["format_version"] > VERSION:
                 refusal = f"has format version {file.attrs['format_version']}, and this sddenet reads up to {VERSION}. Upgrade sddenet."
             elif file.attrs["kind"] not in kinds:

@@ -15,4 +15,6 @@ ITERATIONS = 10**9
 def require_memory(needed: float, what: str, remedy: str) -> None:
     available = psutil.virtual_memory().available
     if needed > available:
-        raise ValueError(f"{what} needs about {needed / 1e9:,.1f} GB of memory, and {available / 1e9:,.1f} GB is free. {remedy}")
+        raise ValueError(
+            f"{what} needs about {needed / 1e9:,.1f} GB of memory, and {available / 1e9:,.1f} GB is free. {remedy}"
+        )

@@ -82,7 +82,9 @@ class Policy:
             linear = shape.carry
         source = shape.carry + inputs - 1 if network.plain and shape.layers else linear
         cols, target = shape.carry + inputs + shape.hidden - source, sum(layer.rows for layer in shape.layers)
-        return shape._replace(layers=[*shape.layers, Layer("output", self.control_dim, cols, source, target, warms_up=False)])
+        return shape._replace(
+            layers=[*shape.layers, Layer("output", self.control_dim, cols, source, target, warms_up=False)]
+        )
 
     def flat_weights(self) -> Array:
         return np.concatenate([self.weights[layer.name].ravel() for layer in self.shape.layers])
@@ -107,10 +109,14 @@ class Policy:
         }
         for name, (own, other) in pairs.items():
             if not math.isclose(own, other, rel_tol=1e-12):
-                raise ValueError(f"The policy was trained with {name} = {own:g}, and {model.name} has {other:g}. Train one for this problem.")
+                raise ValueError(
+                    f"The policy was trained with {name} = {own:g}, and {model.name} has {other:g}. Train one for this problem."
+                )
         graph = _observation(model, self.network, self.terms)
         if graph.size != len(self.centre):
-            raise ValueError(f"The policy reads {len(self.centre)} values, and {model.name}.observe gives {graph.size}.")
+            raise ValueError(
+                f"The policy reads {len(self.centre)} values, and {model.name}.observe gives {graph.size}."
+            )
         return graph
 
     def controller(self, *, observations: bool = False) -> Controller:
@@ -127,7 +133,9 @@ def _observation(model: Model, network: Network, terms: list[Term] | None) -> Gr
     if network.inputs == "noise":
         return Graph([Node("input", model.n + model.noises, (), "driver")], "The observation")
     if terms is not None:
-        return Graph([Node("term", t.size(model.n if t.signal == "x" else model.m), (), t) for t in terms], "The observation")
+        return Graph(
+            [Node("term", t.size(model.n if t.signal == "x" else model.m), (), t) for t in terms], "The observation"
+        )
     if model.observe is None:
         raise ValueError(f"The policy was trained on a problem's own `observe`, and {model.name} has none.")
     return model.observe
@@ -165,22 +173,47 @@ def new_policy(model: Model, network: Network, random_history: bool, rng: np.ran
     observed = _observation(model, network, terms).size
     network, warm = _resolved(model, network, random_history, own_terms)
     k = np.arange(-warm, model.steps)
-    clock = k * model.h if network.plain else (np.maximum(k, 0) / model.steps - 0.5) * 12**0.5 + np.minimum(k, 0) / max(warm, 1)
+    clock = (
+        k * model.h
+        if network.plain
+        else (np.maximum(k, 0) / model.steps - 0.5) * 12**0.5 + np.minimum(k, 0) / max(warm, 1)
+    )
     low, high = (model.low, model.high) if network.bounds is None else np.clip([model.low, model.high], *network.bounds)
     policy = Policy(
-        network, model.horizon, model.steps, model.n, model.noises, model.history_steps,
-        model.past_controls(model.control_steps), terms, windowed or observed, clock, np.zeros(observed), np.ones(observed),
-        *output_maps(low, high, network.output), np.ones(model.m), np.zeros(model.m), low, high,
+        network,
+        model.horizon,
+        model.steps,
+        model.n,
+        model.noises,
+        model.history_steps,
+        model.past_controls(model.control_steps),
+        terms,
+        windowed or observed,
+        clock,
+        np.zeros(observed),
+        np.ones(observed),
+        *output_maps(low, high, network.output),
+        np.ones(model.m),
+        np.zeros(model.m),
+        low,
+        high,
         problem=model.problem if terms is None else None,
-    )  # fmt: skip
-    limits.require_memory(64 * policy.parameter_count, f"A network of {policy.parameter_count:,} weights", "Use a smaller one.")
+    )
+    limits.require_memory(
+        64 * policy.parameter_count, f"A network of {policy.parameter_count:,} weights", "Use a smaller one."
+    )
     shape = policy.shape
-    ones = {shape.carry + observed + 1, *(layer.source + layer.cols - 1 for layer in shape.layers[1:-1] if isinstance(network, MLP))}
+    ones = {
+        shape.carry + observed + 1,
+        *(layer.source + layer.cols - 1 for layer in shape.layers[1:-1] if isinstance(network, MLP)),
+    }
     for layer in shape.layers:
         weighted = np.array([layer.source + j not in ones for j in range(layer.cols)])
         bound = math.sqrt(6 / (layer.rows // layer.gates + weighted.sum()))
         start_at_zero = layer.name == "output" and not network.plain
-        policy.weights[layer.name] = rng.uniform(-bound, bound, (layer.rows, layer.cols)) * weighted * (not start_at_zero)
+        policy.weights[layer.name] = (
+            rng.uniform(-bound, bound, (layer.rows, layer.cols)) * weighted * (not start_at_zero)
+        )
     return policy
 
 
@@ -196,8 +229,24 @@ def constant_policy(model: Model, control: Any = 0.0) -> Policy:
     """The same control at all times: an output layer on the clock and a one, and nothing else."""
     m = model.m
     return Policy(
-        MLP((), 0.0), model.horizon, model.steps, model.n, model.noises, model.history_steps,
-        model.past_controls(model.control_steps), [], 0, np.zeros(model.steps), np.zeros(0), np.zeros(0),
-        np.full(m, controls.IDENTITY), np.zeros(m), np.ones(m), np.ones(m), np.zeros(m), model.low, model.high,
+        MLP((), 0.0),
+        model.horizon,
+        model.steps,
+        model.n,
+        model.noises,
+        model.history_steps,
+        model.past_controls(model.control_steps),
+        [],
+        0,
+        np.zeros(model.steps),
+        np.zeros(0),
+        np.zeros(0),
+        np.full(m, controls.IDENTITY),
+        np.zeros(m),
+        np.ones(m),
+        np.ones(m),
+        np.zeros(m),
+        model.low,
+        model.high,
         {"output": np.column_stack([np.zeros(m), np.broadcast_to(control, m)])},
-    )  # fmt: skip
+    )

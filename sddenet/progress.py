@@ -56,7 +56,16 @@ def progress_bar(start: int) -> Iterator[Callable[[Progress], None]]:
     from rich import progress
     from rich.console import Console
 
-    columns = progress.TextColumn("{task.description}"), progress.BarColumn(), progress.MofNCompleteColumn(), progress.TimeRemainingColumn()
-    with progress.Progress(*columns, console=Console(stderr=True), transient=True, refresh_per_second=4, redirect_stdout=False) as bar:
+    columns = (
+        progress.TextColumn("{task.description}"),
+        progress.BarColumn(),
+        progress.MofNCompleteColumn(),
+        progress.TimeRemainingColumn(),
+    )
+    with progress.Progress(
+        *columns, console=Console(stderr=True), transient=True, refresh_per_second=4, redirect_stdout=False
+    ) as bar:
         task = bar.add_task("training", completed=start, total=None)
-        yield lambda p: bar.update(task, completed=p.iteration, total=p.planned, description=f"objective {p.objective:.6g}")
+        yield lambda p: bar.update(
+            task, completed=p.iteration, total=p.planned, description=f"objective {p.objective:.6g}"
+        )

@@ -24,7 +24,9 @@ def _plain(value: Any) -> Any:
         return _plain(value.tolist()) if value.size <= 40_000 else f"{UNSAVED} array of shape {value.shape}"
     if isinstance(value, list | tuple):
         return [_plain(item) for item in value] if len(value) <= 40_000 else f"{UNSAVED} list of {len(value)}"
-    return value if value is None or isinstance(value, bool | int | float | str) else f"{UNSAVED} {type(value).__name__}"
+    return (
+        value if value is None or isinstance(value, bool | int | float | str) else f"{UNSAVED} {type(value).__name__}"
+    )
 
 
 def plain_parameters(problem: Problem) -> dict[str, Any]:
@@ -43,7 +45,9 @@ def _fingerprints(model: Model) -> dict[str, str]:
         places, parts = {node: i for i, node in enumerate(graph.nodes)}, []
         for node in graph.nodes:
             term = node.detail
-            detail = [term.signal, term.steps, term.decay, term.rule, term.weights] if node.op == "term" else [node.detail]
+            detail = (
+                [term.signal, term.steps, term.decay, term.rule, term.weights] if node.op == "term" else [node.detail]
+            )
             parts += [node.op, node.size, [places[arg] for arg in node.args], *detail]
         return digest(*parts)
 
@@ -73,15 +77,27 @@ def describe(model: Model) -> dict[str, Any]:
 
 def library_versions() -> dict[str, str]:
     packages = "numpy", "numba", "llvmlite", "scipy", "h5py"
-    return {"sddenet": __version__, "python": platform.python_version(), **dict(zip(packages, cache.versions(*packages), strict=True))}
+    return {
+        "sddenet": __version__,
+        "python": platform.python_version(),
+        **dict(zip(packages, cache.versions(*packages), strict=True)),
+    }
 
 
 def differences(saved: dict[str, Any], now: dict[str, Any]) -> list[str]:
-    changed = [name for name in now if name in saved and repr(_plain(saved[name])) != repr(_plain(now[name])) and saved[name] != now[name]]
+    changed = [
+        name
+        for name in now
+        if name in saved and repr(_plain(saved[name])) != repr(_plain(now[name])) and saved[name] != now[name]
+    ]
     return [f"{name} was {str(saved[name])[:60]} and is now {str(now[name])[:60]}" for name in changed]
 
 
 def problem_differences(saved: dict[str, Any], now: dict[str, Any]) -> list[str]:
     named = differences({"the problem": saved["name"]}, {"the problem": now["name"]})
     named = named or differences(saved["parameters"], now["parameters"])
-    return named or [f"the problem's {part} changed" for part, digest in now["fingerprint"].items() if saved["fingerprint"][part] != digest]
+    return named or [
+        f"the problem's {part} changed"
+        for part, digest in now["fingerprint"].items()
+        if saved["fingerprint"][part] != digest
+    ]

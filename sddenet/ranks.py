@@ -31,7 +31,12 @@ class Ranks:
                     f'MPI is not available ({error}). Load an MPI library and run `pip install ".[mpi]"` from the sddenet folder.'
                 ) from None
             self.comm, local = MPI.COMM_WORLD, MPI.COMM_WORLD.Split_type(MPI.COMM_TYPE_SHARED)
-            self.rank, self.size, self.local_rank, self.local_size = self.comm.rank, self.comm.size, local.rank, local.size
+            self.rank, self.size, self.local_rank, self.local_size = (
+                self.comm.rank,
+                self.comm.size,
+                local.rank,
+                local.size,
+            )
             local.Free()
 
     def share(self, paths: int) -> range:
@@ -70,7 +75,11 @@ class Ranks:
             if self.size == 1:
                 raise
             expected = isinstance(error, ValueError | TypeError | OSError | ArithmeticError)
-            print(f"Error on rank {self.rank}: {error if expected else traceback.format_exc()}", file=sys.stderr, flush=True)
+            print(
+                f"Error on rank {self.rank}: {error if expected else traceback.format_exc()}",
+                file=sys.stderr,
+                flush=True,
+            )
             self.comm.Abort(1)
 
 

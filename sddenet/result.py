@@ -49,11 +49,19 @@ class Result:
     def rows(self) -> list[tuple[str, str]]:
         rows = self.test.rows() if self.test else [("objective", "not estimated, as the run is unfinished")]
         if self.constant:
-            rows.append(("gain over best constant", plus_minus(-self.constant.difference, self.constant.difference_stderr)))
+            rows.append(
+                ("gain over best constant", plus_minus(-self.constant.difference, self.constant.difference_stderr))
+            )
         if self.half_step and self.test:
-            change = plus_minus(self.half_step.mean - self.test.mean, (self.half_step.stderr**2 + self.test.stderr**2) ** 0.5)
-            rows.append(("at half the step", f"{plus_minus(self.half_step.mean, self.half_step.stderr)}, a change of {change}"))
-        state = {True: ", levelled off", False: ", still improving: more iterations may help", None: ""}[self.levelled_off]
+            change = plus_minus(
+                self.half_step.mean - self.test.mean, (self.half_step.stderr**2 + self.test.stderr**2) ** 0.5
+            )
+            rows.append(
+                ("at half the step", f"{plus_minus(self.half_step.mean, self.half_step.stderr)}, a change of {change}")
+            )
+        state = {True: ", levelled off", False: ", still improving: more iterations may help", None: ""}[
+            self.levelled_off
+        ]
         rows.append(("training", f"{self.iterations:,} iterations in {self.seconds:.1f} s{state}"))
         if self.skipped:
             rows.append(("skipped batches", f"{self.skipped:,} were not finite"))
@@ -64,12 +72,20 @@ class Result:
         estimate = self.test.summary() if self.test else dict.fromkeys(("objective", "stderr", "gap"))
         constant, half_step = self.constant, self.half_step
         return estimate | {
-            "seconds": self.seconds, "iterations": self.iterations, "finished": self.finished,
-            "levelled_off": self.levelled_off, "skipped": self.skipped, "notes": self.notes,
-            "gain_over_constant": constant and -constant.difference, "gain_stderr": constant and constant.difference_stderr,
-            "half_step": half_step and half_step.summary(), "parameters": self.policy.parameter_count,
-            "problem": self.problem["name"], "seed": self.settings["seed"], "device": self.settings["device"],
-        }  # fmt: skip
+            "seconds": self.seconds,
+            "iterations": self.iterations,
+            "finished": self.finished,
+            "levelled_off": self.levelled_off,
+            "skipped": self.skipped,
+            "notes": self.notes,
+            "gain_over_constant": constant and -constant.difference,
+            "gain_stderr": constant and constant.difference_stderr,
+            "half_step": half_step and half_step.summary(),
+            "parameters": self.policy.parameter_count,
+            "problem": self.problem["name"],
+            "seed": self.settings["seed"],
+            "device": self.settings["device"],
+        }
 
     def __repr__(self) -> str:
         return table(self.rows())

@@ -49,9 +49,23 @@ class Settings:
 
 class Run:
     # What a checkpoint holds, beside the optimiser:
-    _SAVED = ("iteration", "skipped", "retreats", "setbacks", "revived", "best", "good", "constant", "start_loss", "levelled_off", "done")
+    _SAVED = (
+        "iteration",
+        "skipped",
+        "retreats",
+        "setbacks",
+        "revived",
+        "best",
+        "good",
+        "constant",
+        "start_loss",
+        "levelled_off",
+        "done",
+    )
 
-    def __init__(self, model: Model, settings: Settings, device: Device, ranks: Ranks, poll: Callable[[], None]) -> None:
+    def __init__(
+        self, model: Model, settings: Settings, device: Device, ranks: Ranks, poll: Callable[[], None]
+    ) -> None:
         self.model, self.settings, self.device, self.ranks, self.poll = model, settings, device, ranks, poll
         self.schedule, seed, risk = settings.schedule, settings.seed, settings.risk
         self.pilot = Pilot(model, seed, risk, poll)
@@ -60,12 +74,16 @@ class Run:
         self.levelled_off: bool | None = None
         self.done = False
         sampler = Sampler(model, seed, "validation", settings.dtype, paired=settings.preset is None)
-        self.watch = Trial(model, sampler, 4 if device.simulated else 256 if settings.preset else 512, device, risk, ranks)
+        self.watch = Trial(
+            model, sampler, 4 if device.simulated else 256 if settings.preset else 512, device, risk, ranks
+        )
 
     def start(self, policy: Network | Policy) -> None:
         self.constant, scales = self.pilot.best_constant()
         if isinstance(policy, Network):
-            policy = new_policy(self.model, policy, fixed_history(self.model) is None, generator(self.settings.seed, "weights"))
+            policy = new_policy(
+                self.model, policy, fixed_history(self.model) is None, generator(self.settings.seed, "weights")
+            )
             if not policy.network.plain:
                 policy = self.pilot.aim(policy, self.constant, scales)
         self.best = self.good = policy
@@ -76,7 +94,17 @@ class Run:
         """A fresh optimiser, with the risk's level set from the validation paths."""
         s, schedule = self.settings, self.schedule
         batch = s.batch_size * schedule.batch_factor(schedule.round_at(min(self.iteration, schedule.ends[-1] - 1)))
-        self.stepper = Stepper(self.model, policy, self.device, s.dtype, batch, s.seed, paper=s.preset is not None, risk=s.risk, ranks=self.ranks)
+        self.stepper = Stepper(
+            self.model,
+            policy,
+            self.device,
+            s.dtype,
+            batch,
+            s.seed,
+            paper=s.preset is not None,
+            risk=s.risk,
+            ranks=self.ranks,
+        )
         if s.risk:
             sample = self.model.sign * self.watch.run(self.stepper.engine)[0]
             if len(sample := sample[np.isfinite(sample)]):
@@ -86,7 +114,11 @@ class Run:
         stepper, adam = self.stepper, self.stepper.adam
         arrays = {"mean": adam.mean, "square": adam.square, "counters": adam.counters, "level": stepper.level}
         state = {name: getattr(self, name) for name in self._SAVED} | {"current": stepper.policy}
-        return state | {name: stepper.engine.to_host(a) for name, a in arrays.items()} | {"steps": adam.steps, "spread": stepper.spread}
+        return (
+            state
+            | {name: stepper.engine.to_host(a) for name, a in arrays.items()}
+            | {"steps": adam.steps, "spread": stepper.spread}
+        )
 
     def restore(self, state: dict[str, Any], curve: dict[str, Any]) -> None:
         for name in self._SAVED:
@@ -94,7 +126,12 @@ class Run:
         self.curve = {name: curve[name].tolist() for name in CURVE}
         self._begin(state["current"])
         stepper, adam = self.stepper, self.stepper.adam
-        for name, target in ("mean", adam.mean), ("square", adam.square), ("counters", adam.counters), ("level", stepper.level):
+        for name, target in (
+            ("mean", adam.mean),
+            ("square", adam.square),
+            ("counters", adam.counters),
+            ("level", stepper.level),
+        ):
             target[...] = stepper.engine.xp.asarray(state[name])
         adam.steps, stepper.spread = state["steps"], state["spread"]
 
@@ -105,7 +142,9 @@ class Run:
             self._add_point(self.watch.run(self.stepper.engine), seconds())
         span = self.schedule.round_at(self.iteration)
         self.stepper.engine.poll = self.poll
-        self.stepper.step(self.iteration, self.schedule.rate(self.iteration, span) / 3**self.retreats / 2**self.setbacks)
+        self.stepper.step(
+            self.iteration, self.schedule.rate(self.iteration, span) / 3**self.retreats / 2**self.setbacks
+        )
         self.iteration += 1
         every = self.schedule.check_every(span)
         if (self.iteration - span.start) % every and self.iteration < span.stop:
@@ -139,10 +178,15 @@ class Run:
             self._begin(self.good)
         else:
             batch = stepper.batch
-            causes = (explain(stepper.engine, stepper.sampler, range(batch), self.iteration - 1 - i, batch) for i in range(min(iterations, 8)))
+            causes = (
+                explain(stepper.engine, stepper.sampler, range(batch), self.iteration - 1 - i, batch)
+                for i in range(min(iterations, 8))
+            )
             cause = next(filter(None, causes), "the paths were finite, but the gradient through them overflowed")
             self._begin(self.good)
-            raise DivergenceError(f"Training diverged by iteration {self.iteration:,}: {skipped} of the last {iterations} batches were not finite. In one, {cause}. {REMEDY}")
+            raise DivergenceError(
+                f"Training diverged by iteration {self.iteration:,}: {skipped} of the last {iterations} batches were not finite. In one, {cause}. {REMEDY}"
+            )
 
     def dead_outputs(self, policy: Policy) -> Any:
         """The ReLU outputs that are at their bound on every pilot path, and so get no gradient."""
@@ -152,7 +196,9 @@ class Run:
     def _revive(self) -> None:
         """Flip the sign of a dead output's weights, which a Glorot draw was as likely to give."""
         stepper = self.stepper
-        if controls.RELU not in self.best.maps or (self.iteration and float(abs(stepper.adam.mean[-1:]).max()) > 1e-12 and self.model.m == 1):
+        if controls.RELU not in self.best.maps or (
+            self.iteration and float(abs(stepper.adam.mean[-1:]).max()) > 1e-12 and self.model.m == 1
+        ):
             return
         policy = stepper.policy
         if (dead := self.dead_outputs(policy)).any():
@@ -171,7 +217,9 @@ class Run:
             self.best, self.levelled_off = policy, bool(gain <= 1e-4 * max(spread, abs(losses[0] - losses[-1])))
             return
         effort = len(span) * schedule.batch_factor(span)
-        before, losses = (self._losses(candidate, VALIDATION_PATHS * max(effort // 1000, 1)) for candidate in (self.best, policy))
+        before, losses = (
+            self._losses(candidate, VALIDATION_PATHS * max(effort // 1000, 1)) for candidate in (self.best, policy)
+        )
         if np.isfinite(before).all() and np.isfinite(losses).all():
             gain, error = mean_and_error(before - losses, self.watch.sampler.paired)
             spread, worse = self._spread(losses), gain < -2 * error

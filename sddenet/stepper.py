@@ -19,9 +19,18 @@ class Stepper:
     """With `paper`, Adam has its textbook settings, and there is no clipping and no antithetic pairing."""
 
     def __init__(
-        self, model: Model, policy: Policy, device: Device, dtype: str, batch: int, seed: int, *,
-        paper: bool = False, risk: Risk | None = None, ranks: Ranks = ALONE,
-    ) -> None:  # fmt: skip
+        self,
+        model: Model,
+        policy: Policy,
+        device: Device,
+        dtype: str,
+        batch: int,
+        seed: int,
+        *,
+        paper: bool = False,
+        risk: Risk | None = None,
+        ranks: Ranks = ALONE,
+    ) -> None:
         self.batch, self.risk, self.ranks, self.paths = batch, risk, ranks, ranks.share(batch)
         self.engine = new_engine(model, policy, device, dtype, max(len(self.paths), 1), training=True)
         self.sampler = Sampler(model, seed, "train", dtype, paired=not paper)

@@ -28,7 +28,12 @@ _POLICY_ARRAYS = {
 _POLICY_SIZES = ("horizon", "steps", "state_dim", "noise_dim", "history_steps", "windowed")
 _RUN_FACTS = ("iterations", "seconds", "finished", "skipped", "levelled_off", "curve_reference")
 _DOCUMENTS = ("problem", "settings", "versions", "notes")
-_SAMPLE_AXES = {"t": ("time",), "x": ("path", "time", "state"), "u": ("path", "step", "control"), "objective": ("path",)}
+_SAMPLE_AXES = {
+    "t": ("time",),
+    "x": ("path", "time", "state"),
+    "u": ("path", "step", "control"),
+    "objective": ("path",),
+}
 
 
 def _write_policy(group: h5py.Group, policy: Policy) -> None:
@@ -49,7 +54,9 @@ def _write_policy(group: h5py.Group, policy: Policy) -> None:
 
 def _read_term(group: h5py.Group) -> Term:
     term = Term(**hdf5.get_attributes(group), **hdf5.get_arrays(group))
-    weighted = term.weights is not None and term.weights.shape[1] == term.steps + (term.signal == "x") and len(term.weights)
+    weighted = (
+        term.weights is not None and term.weights.shape[1] == term.steps + (term.signal == "x") and len(term.weights)
+    )
     valid = {"lag": term.steps >= (term.signal == "u"), "memory": term.steps >= -1, "weighted": weighted}[term.kind]
     if not valid or term.signal not in ("x", "u"):
         raise ValueError("a delay term is not valid")
@@ -63,7 +70,9 @@ def _read_policy(group: h5py.Group) -> Policy:
     policy = Policy(network=network, terms=terms, weights=weights, **hdf5.get_attributes(group), **arrays)
     # Kernels trust these sizes, so a file's word is not taken for them.
     sizes = {"control": policy.control_dim, "observation": len(policy.centre)}
-    fits = all(arrays[name].shape[-1] == sizes.get(axes[-1], len(policy.clock)) for name, axes in _POLICY_ARRAYS.items())
+    fits = all(
+        arrays[name].shape[-1] == sizes.get(axes[-1], len(policy.clock)) for name, axes in _POLICY_ARRAYS.items()
+    )
     fits &= all(weights[layer.name].shape == (layer.rows, layer.cols) for layer in policy.shape.layers)
     widths = {"x": policy.state_dim, "u": policy.control_dim}
     fits &= all(t.weights is None or t.weights.shape[3:] in ((), (widths[t.signal],)) for t in terms or [])

@@ -65,31 +65,63 @@ def _resolve(problem: Problem, policy: Any, asked: dict[str, Any]) -> tuple[Netw
     seed, batch = checks.whole("seed", asked["seed"] or 0, 0), checks.whole("batch_size", batch, 1, limits.PATHS)
     settings = Settings(seed, batch, dtype_name(asked["dtype"] or "float32"), risk, schedule, preset)
     record = {
-        "seed": seed, "batch_size": batch, "dtype": settings.dtype, "risk": str(risk or "mean"), "preset": preset,
-        "iterations": iterations, "learning_rate": rate, "rates": schedule.steps or schedule.peak, "network": network.settings(),
-        "test_paths": checks.whole("test_paths", TEST_PATHS if asked["test_paths"] is None else asked["test_paths"], 2, limits.PATHS),
-    }  # fmt: skip
+        "seed": seed,
+        "batch_size": batch,
+        "dtype": settings.dtype,
+        "risk": str(risk or "mean"),
+        "preset": preset,
+        "iterations": iterations,
+        "learning_rate": rate,
+        "rates": schedule.steps or schedule.peak,
+        "network": network.settings(),
+        "test_paths": checks.whole(
+            "test_paths", TEST_PATHS if asked["test_paths"] is None else asked["test_paths"], 2, limits.PATHS
+        ),
+    }
     return start, settings, record
 
 
 class _Session:
     """One call of `train`: the run, the clock and the file that it is kept in."""
 
-    def __init__(self, run: Run, record: dict[str, Any], problem: dict[str, Any], out: Path | None, replace: bool, began: float) -> None:
-        self.run, self.record, self.problem, self.out, self.replace, self.began = run, record, problem, out, replace, began
+    def __init__(
+        self, run: Run, record: dict[str, Any], problem: dict[str, Any], out: Path | None, replace: bool, began: float
+    ) -> None:
+        self.run, self.record, self.problem, self.out, self.replace, self.began = (
+            run,
+            record,
+            problem,
+            out,
+            replace,
+            began,
+        )
 
     def seconds(self) -> float:
         return time.perf_counter() - self.began
 
     def result(self, finished: bool = False) -> Result:
         run = self.run
-        notes = [f"A ReLU output was dead and had its weights' signs flipped ({run.revived} times)."] if run.revived else []
-        notes += [f"Training diverged, went back and cut its learning rate ({run.retreats} times)."] if run.retreats else []
+        notes = (
+            [f"A ReLU output was dead and had its weights' signs flipped ({run.revived} times)."] if run.revived else []
+        )
+        notes += (
+            [f"Training diverged, went back and cut its learning rate ({run.retreats} times)."] if run.retreats else []
+        )
         curve = {name: np.array(values, int if name == "iteration" else float) for name, values in run.curve.items()}
         return Result(
-            run.policy, self.problem, self.record, provenance.library_versions(), curve, run.iteration, self.seconds(), finished,
-            run.skipped, run.levelled_off, notes, checkpoint=None if finished else run.checkpoint(),
-        )  # fmt: skip
+            run.policy,
+            self.problem,
+            self.record,
+            provenance.library_versions(),
+            curve,
+            run.iteration,
+            self.seconds(),
+            finished,
+            run.skipped,
+            run.levelled_off,
+            notes,
+            checkpoint=None if finished else run.checkpoint(),
+        )
 
     def save(self, result: Result) -> Result:
         if self.out:
@@ -107,9 +139,18 @@ class _Session:
             stop = False
             if run.advance(self.seconds) and listeners:
                 planned = run.schedule.iterations or run.schedule.round_at(run.iteration - run.done).stop
-                point = Progress(run.iteration, planned, self.seconds(), run.curve["objective"][-1], run.curve["penalty"][-1], run.policy)
+                point = Progress(
+                    run.iteration,
+                    planned,
+                    self.seconds(),
+                    run.curve["objective"][-1],
+                    run.curve["penalty"][-1],
+                    run.policy,
+                )
                 stop = True in [bool(listener(point)) for listener in listeners]
-            stop, interrupts.received = ranks.largest(stop, interrupts.received or 0) if ranks.size > 1 else (stop, interrupts.received)
+            stop, interrupts.received = (
+                ranks.largest(stop, interrupts.received or 0) if ranks.size > 1 else (stop, interrupts.received)
+            )
             interrupts.poll()
             if stop:
                 return
@@ -135,7 +176,13 @@ class _Session:
             sample = trajectories(model, shown, sampler, count, run.device)
             result.samples |= {f"{prefix}x": sample.x.astype(np.float32), f"{prefix}u": sample.u.astype(np.float32)}
         if reference is not None:
-            watch = Trial(model, Sampler(model, run.settings.seed, "validation", "float64", paired=run.watch.sampler.paired), run.watch.paths, run.device, run.settings.risk)
+            watch = Trial(
+                model,
+                Sampler(model, run.settings.seed, "validation", "float64", paired=run.watch.sampler.paired),
+                run.watch.paths,
+                run.device,
+                run.settings.risk,
+            )
             with contextlib.suppress(DivergenceError):
                 result.curve_reference = watch.estimate(watch.scores(model.problem.solution)).mean
         if run.dead_outputs(policy).any():
@@ -152,7 +199,9 @@ def _with_half_step(problem: Problem) -> Problem:
     return finer
 
 
-def _resumed(out: Any, problem: Problem, described: dict[str, Any], policy: Any, asked: dict[str, Any]) -> tuple[Result, Settings]:
+def _resumed(
+    out: Any, problem: Problem, described: dict[str, Any], policy: Any, asked: dict[str, Any]
+) -> tuple[Result, Settings]:
     """The saved run and its settings. Those left out are taken from it, and those given must match."""
     from .storage import load
 
@@ -162,21 +211,42 @@ def _resumed(out: Any, problem: Problem, described: dict[str, Any], policy: Any,
     changes = provenance.problem_differences(saved.problem, described)
     if not changes:
         merged = {name: saved.settings[name] if value is None else value for name, value in asked.items()}
-        _, settings, record = _resolve(problem, network_from(saved.settings["network"]) if policy is None else policy, merged)
-        changes = provenance.differences(saved.settings["network"], record.pop("network")) + provenance.differences(saved.settings, record)
+        _, settings, record = _resolve(
+            problem, network_from(saved.settings["network"]) if policy is None else policy, merged
+        )
+        changes = provenance.differences(saved.settings["network"], record.pop("network")) + provenance.differences(
+            saved.settings, record
+        )
     if changes:
-        raise ValueError(f"Cannot resume {out}: {'; '.join(changes)}. Restore that, or start a new run in another file.")
+        raise ValueError(
+            f"Cannot resume {out}: {'; '.join(changes)}. Restore that, or start a new run in another file."
+        )
     return saved, settings
 
 
 def train(
-    problem: Problem, policy: Any = None, *, iterations: int | None = None, batch_size: int | None = None,
-    seed: int | None = None, device: str = "auto", dtype: str | None = None, risk: Risk | str | None = None,
-    progress: bool | None = None, learning_rate: float | None = None, preset: str | None = None,
-    threads: int | None = None, test_paths: int | None = None, half_step: bool = False,
-    callback: Callable[[Progress], Any] | None = None, out: str | os.PathLike[str] | None = None,
-    overwrite: bool = False, resume: bool = False, checkpoint_every: float = 30.0, mpi: bool = False,
-) -> Result:  # fmt: skip
+    problem: Problem,
+    policy: Any = None,
+    *,
+    iterations: int | None = None,
+    batch_size: int | None = None,
+    seed: int | None = None,
+    device: str = "auto",
+    dtype: str | None = None,
+    risk: Risk | str | None = None,
+    progress: bool | None = None,
+    learning_rate: float | None = None,
+    preset: str | None = None,
+    threads: int | None = None,
+    test_paths: int | None = None,
+    half_step: bool = False,
+    callback: Callable[[Progress], Any] | None = None,
+    out: str | os.PathLike[str] | None = None,
+    overwrite: bool = False,
+    resume: bool = False,
+    checkpoint_every: float = 30.0,
+    mpi: bool = False,
+) -> Result:
     """Find a policy, and estimate its objective on fresh paths. docs/reference.md describes each keyword.
 
     Ctrl-C returns what has been learned so far, with `finished` false. `callback` gets each point
@@ -184,9 +254,15 @@ def train(
     """
     began, ranks = time.perf_counter(), Ranks(mpi)
     asked = {
-        "iterations": iterations, "batch_size": batch_size, "seed": seed, "dtype": dtype, "risk": risk,
-        "learning_rate": learning_rate, "preset": preset, "test_paths": test_paths,
-    }  # fmt: skip
+        "iterations": iterations,
+        "batch_size": batch_size,
+        "seed": seed,
+        "dtype": dtype,
+        "risk": risk,
+        "learning_rate": learning_rate,
+        "preset": preset,
+        "test_paths": test_paths,
+    }
     show = ranks.rank == 0 and (on_display() if progress is None else progress)
     with ranks.together(), contextlib.ExitStack() as stack:
         stack.enter_context(announcing() if show else contextlib.nullcontext())
@@ -224,7 +300,11 @@ def train(
                 session.add_evidence(result)
         except (Stop, KeyboardInterrupt):
             result = session.save(session.result())
-            how = f"Continue it with --resume (resume=True in Python) on {out}." if out else "The result holds the policy so far."
+            how = (
+                f"Continue it with --resume (resume=True in Python) on {out}."
+                if out
+                else "The result holds the policy so far."
+            )
             if ranks.rank == 0:
                 warnings.warn(f"Stopped at iteration {run.iteration:,}. {how}", RuntimeWarning, stacklevel=2)
             if interrupts.received == signal.SIGTERM:
@@ -238,7 +318,15 @@ def train(
         session.save(result)
         if finer is not None and result.finished:
             network = result.policy.network
-            again = train(finer, network, device=device, threads=threads, progress=progress, mpi=mpi, **{name: record[name] for name in asked})
+            again = train(
+                finer,
+                network,
+                device=device,
+                threads=threads,
+                progress=progress,
+                mpi=mpi,
+                **{name: record[name] for name in asked},
+            )
             result.half_step, result.seconds = again.test, session.seconds()
             session.save(result)
         return result

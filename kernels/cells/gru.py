@@ -16,7 +16,10 @@ from . import Layer, Shape
 
 def shape(width: int, inputs: int) -> Shape:
     gates = Layer("gates", 2 * width, width + inputs, 0, 0, gates=2)
-    candidate, recurrent = Layer("candidate", width, inputs, width, 2 * width), Layer("recurrent", width, width, 0, 3 * width)
+    candidate, recurrent = (
+        Layer("candidate", width, inputs, width, 2 * width),
+        Layer("recurrent", width, width, 0, 3 * width),
+    )
     return Shape(width, width, 0, [gates, candidate, recurrent])
 
 

@@ -46,7 +46,13 @@ def unit_reference(gates: Any, old: Any) -> tuple[Any, Any]:
 @inline
 def forward(tile: Tile, frame: Rows, following: Rows, acting: bool) -> None:
     plan, gates = tile.plan, frame[tile.plan.adjoints :]
-    width, hidden, carry, old, new = plan.width, frame[plan.hidden :], following[plan.carry :], frame[plan.memory :], following[plan.memory :]
+    width, hidden, carry, old, new = (
+        plan.width,
+        frame[plan.hidden :],
+        following[plan.carry :],
+        frame[plan.memory :],
+        following[plan.memory :],
+    )
     dense_forward(tile, layer_at(tile, 0), frame, gates)
     sync()
     for j in features(width):
@@ -58,7 +64,13 @@ def forward(tile: Tile, frame: Rows, following: Rows, acting: bool) -> None:
 @inline
 def adjoint(tile: Tile, frame: Rows, adj: Rows, acting: bool) -> None:
     plan, gates = tile.plan, frame[tile.plan.adjoints :]
-    width, old, adj_hidden, adj_carry, adj_memory = plan.width, frame[plan.memory :], adj[plan.hidden :], adj[plan.carry :], adj[plan.memory :]
+    width, old, adj_hidden, adj_carry, adj_memory = (
+        plan.width,
+        frame[plan.memory :],
+        adj[plan.hidden :],
+        adj[plan.carry :],
+        adj[plan.memory :],
+    )
     for j in features(width):
         adj_memory[j] = unit_adjoint(gates[j:], width, old[j], adj_hidden[j] + adj_carry[j], adj_memory[j])
         adj_carry[j] = 0.0

@@ -36,8 +36,12 @@ def _block(builder: Any, kind: RowsType, b_kind: RowsType, rows: int, args: Any)
             vector = load(builder, b_kind, row_address(builder, b_kind, b_start, k.index))
             column = builder.gep(a_start, [builder.mul(k.index, a_col)])
             for r, total in enumerate(totals):
-                weight = splat(builder, builder.load(builder.gep(column, [builder.mul(a_row, INT64(r))])), kind.lanes.width)
-                builder.store(builder.fadd(builder.fmul(weight, vector, flags=FUSE), builder.load(total), flags=FUSE), total)
+                weight = splat(
+                    builder, builder.load(builder.gep(column, [builder.mul(a_row, INT64(r))])), kind.lanes.width
+                )
+                builder.store(
+                    builder.fadd(builder.fmul(weight, vector, flags=FUSE), builder.load(total), flags=FUSE), total
+                )
     for target, total in zip(targets, totals, strict=True):
         store(builder, kind, target, builder.load(total))
 
@@ -78,7 +82,9 @@ def _transpose(context: Any, builder: Any, signature: Any, args: Any) -> Any:
     with cgutils.for_range(builder, INT64(squares)) as row, cgutils.for_range(builder, INT64(squares)) as column:
         lines = [builder.load(address(args[1], row.index, column.index, i), align=lanes.size) for i in range(side)]
         for _ in range(side.bit_length() - 1):
-            lines = [builder.shuffle_vector(lines[i], lines[i + side // 2], h) for i in range(side // 2) for h in halves]
+            lines = [
+                builder.shuffle_vector(lines[i], lines[i + side // 2], h) for i in range(side // 2) for h in halves
+            ]
         for i, line in enumerate(lines):
             builder.store(line, address(args[0], column.index, row.index, i), align=lanes.size)
     return context.get_dummy_value()

@@ -35,7 +35,9 @@ def _register(function: Callable[..., Any]) -> None:
     overload(function, jit_options={"forceinline": True}, strict=False, target="cuda")(lambda *args: body)
 
 
-def assemble(function: Callable[..., Any], signature: str, element: str, width: int, threads: int, capability: tuple[int, int]) -> Assembled:
+def assemble(
+    function: Callable[..., Any], signature: str, element: str, width: int, threads: int, capability: tuple[int, int]
+) -> Assembled:
     """A cubin whose kernel is named ENTRY. Unlike PTX, it also loads on a driver older than the compiler."""
     from cuda.bindings import nvjitlink
 
@@ -62,13 +64,25 @@ def assemble(function: Callable[..., Any], signature: str, element: str, width: 
 
 
 def _simulated_thread(function: Callable[..., Any], arguments: tuple[Any, ...], shared: list[Any]) -> None:
-    thread.x, thread.y, thread.width, thread.height = cuda.threadIdx.x, cuda.threadIdx.y, cuda.blockDim.x, cuda.blockDim.y
+    thread.x, thread.y, thread.width, thread.height = (
+        cuda.threadIdx.x,
+        cuda.threadIdx.y,
+        cuda.blockDim.x,
+        cuda.blockDim.y,
+    )
     thread.block, thread.barrier, thread.shared = cuda.blockIdx.x, cuda.syncthreads, shared[cuda.blockIdx.x]
     with np.errstate(all="ignore"):
         function(*arguments)
 
 
-def simulate(function: Callable[..., Any], blocks: int, block: tuple[int, int], arguments: tuple[Any, ...], shared: int, dtype: Any) -> None:
+def simulate(
+    function: Callable[..., Any],
+    blocks: int,
+    block: tuple[int, int],
+    arguments: tuple[Any, ...],
+    shared: int,
+    dtype: Any,
+) -> None:
     """Run the kernel's Python source, with shared memory that starts as NaN to expose unwritten reads."""
     memory = [np.full(shared, np.nan, dtype) for _ in range(blocks)]
     cuda.jit(_simulated_thread)[blocks, block](function, arguments, memory)

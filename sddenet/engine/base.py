@@ -80,8 +80,15 @@ class Engine:
         return self.reals[start + layout.RISK_LEVEL : start + layout.RISK_LEVEL + 1]
 
     def _launches(
-        self, sampler: Sampler, paths: range, iteration: int = 0, batch: int = 0, *, backward: bool = False, record: bool = False,
-    ) -> Iterator[Any]:  # fmt: skip
+        self,
+        sampler: Sampler,
+        paths: range,
+        iteration: int = 0,
+        batch: int = 0,
+        *,
+        backward: bool = False,
+        record: bool = False,
+    ) -> Iterator[Any]:
         """Yields (rows, paths) results, valid until the next launch. `paths` starts at an even number."""
         f, chunk = self.plan.fields, self.chunk
         if record:
@@ -91,7 +98,17 @@ class Engine:
             self.poll()
             draws = sampler.draws(first, min(chunk, paths.stop - first), iteration, batch)
             stride = draws.history[0].size if len(draws.history) > 1 else 0
-            job = layout.Job(*draws.key, first, draws.count, draws.paired, stride, draws.noise is not None, self.risk, backward, record)
+            job = layout.Job(
+                *draws.key,
+                first,
+                draws.count,
+                draws.paired,
+                stride,
+                draws.noise is not None,
+                self.risk,
+                backward,
+                record,
+            )
             results = self._launch(job, draws, first == paths.start)
             yield results.swapaxes(0, 1).reshape(layout.RESULT_ROWS, -1)[:, : draws.count]
 

@@ -76,7 +76,10 @@ def fetch(name: str, source: str, build: Callable[[dict[str, Any]], bytes]) -> b
         log.info(COMPILING)
         binary = build(load_source(source, name))
         with contextlib.suppress(OSError):
-            for target, data in (path.with_suffix(".py"), source.encode()), (path, hashlib.sha256(binary).digest() + binary):
+            for target, data in (
+                (path.with_suffix(".py"), source.encode()),
+                (path, hashlib.sha256(binary).digest() + binary),
+            ):
                 with replacing(target) as temporary:
                     temporary.write_bytes(data)
         return binary

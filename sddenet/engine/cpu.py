@@ -77,7 +77,9 @@ class CpuEngine(Engine):
             f"Running {f['steps']:,} steps of {plan.model.name} on {self._shares} threads",
             "Use fewer steps, a smaller network or fewer threads.",
         )
-        work = frames * (6 * f["weight_count"] + 40 * (f["frame_size"] + f["ring"]) + sum(max(t.steps, 0) for t in plan.terms))
+        work = frames * (
+            6 * f["weight_count"] + 40 * (f["frame_size"] + f["ring"]) + sum(max(t.steps, 0) for t in plan.terms)
+        )
         inputs = (f["history_points"] * f["n"] + f["steps"] * f["noises"]) * self.dtype.itemsize
         tiles = min(LAUNCH_WORK / work, LAUNCH_BYTES / inputs) / self.width
         self.chunk = self._shares * self.width * max(int(tiles), 1)
@@ -145,7 +147,12 @@ class CpuEngine(Engine):
             self._prepare(*needs)
             self._reserved = needs
         noise = 0 if draws.noise is None else draws.noise.ctypes.data
-        self._board[ORDER_START : ORDER_START + len(job) + 3] = *job, fresh and job.backward, draws.history.ctypes.data, noise
+        self._board[ORDER_START : ORDER_START + len(job) + 3] = (
+            *job,
+            fresh and job.backward,
+            draws.history.ctypes.data,
+            noise,
+        )
         for i, helper in enumerate(self._helpers):
             if helper is None or helper.done():
                 self._helpers[i] = self._pool.submit(self._serve, 0, True)
@@ -164,5 +171,7 @@ class CpuEngine(Engine):
         f = self.plan.fields
         frames = self._frames[:, : -self.width].reshape(len(self._frames), -1, f["frame_size"], self.width)
         parts = self._paths[:, : f["adj_paths"]], frames[:, :, f["inputs"] : f["inputs"] + f["observed"]]
-        rows, inputs = (np.moveaxis(part, -1, 1).reshape(len(part) * self.width, *part.shape[1:-1])[:count] for part in parts)
+        rows, inputs = (
+            np.moveaxis(part, -1, 1).reshape(len(part) * self.width, *part.shape[1:-1])[:count] for part in parts
+        )
         return rows, inputs

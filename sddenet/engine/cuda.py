@@ -71,7 +71,11 @@ class CudaEngine(Engine):
         inputs = f["history_points"] * f["n"] + f["steps"] * f["noises"]
         rows = training * self._frames_count * f["frame_size"] + f["paths_size"] + f["scratch_size"] + inputs
         per_path, unit = rows * self.dtype.itemsize, max(self.width, 2)
-        self.chunk = int(min(MEMORY_SHARE * limits.memory / per_path, LAUNCH_PATHS, max(LAUNCH_INPUTS / inputs, unit))) // unit * unit
+        self.chunk = (
+            int(min(MEMORY_SHARE * limits.memory / per_path, LAUNCH_PATHS, max(LAUNCH_INPUTS / inputs, unit)))
+            // unit
+            * unit
+        )
         if not self.chunk:
             raise ValueError(
                 f"{plan.model.name} needs about {unit * per_path / MEMORY_SHARE / 1e9:,.2f} GB on {device.name}, which has "
@@ -88,7 +92,10 @@ class CudaEngine(Engine):
             flat = plan.policy.flat_weights()[:count]
             self._both = xp.asarray(np.concatenate([flat, flat, [0.0]]), self.dtype)
             self.weights, self._transposed = self._both[:count], self._both[count:-1]
-            places = [layer["weights"] + np.arange(layer["rows"] * layer["cols"]).reshape(layer["rows"], -1).T for layer in plan.layers]
+            places = [
+                layer["weights"] + np.arange(layer["rows"] * layer["cols"]).reshape(layer["rows"], -1).T
+                for layer in plan.layers
+            ]
             self._transpose = xp.asarray(np.concatenate([np.zeros(0, int), *(part.ravel() for part in places)]))
             self._sum = xp.zeros(count, self.dtype)
 
@@ -131,7 +138,11 @@ class CudaEngine(Engine):
         kept = f["frame_size"] if job.backward else job.record * (f["inputs"] + f["observed"])
         with self._memory():
             tape, strides = self._reserve_tape(kept, tiles * width)
-            sizes = {"paths": f["paths_size"], "scratch": f["scratch_size"] * (not block.scratch_on_chip), "results": layout.RESULT_ROWS}
+            sizes = {
+                "paths": f["paths_size"],
+                "scratch": f["scratch_size"] * (not block.scratch_on_chip),
+                "results": layout.RESULT_ROWS,
+            }
             own = [self._reserve(name, rows * tiles * width) for name, rows in sizes.items()]
             history = xp.asarray(draws.history).ravel()
             noise = history if draws.noise is None else xp.asarray(draws.noise).ravel()
@@ -155,7 +166,10 @@ class CudaEngine(Engine):
         """One product per layer, over all frames and paths on the tape."""
         for layer in self.plan.layers:
             rows, cols, frames = layer["rows"], layer["cols"], self._tape[:, layer["first"] :]
-            outputs, inputs = frames[layer["target"] :][:rows].reshape(rows, -1), frames[layer["source"] :][:cols].reshape(cols, -1)
+            outputs, inputs = (
+                frames[layer["target"] :][:rows].reshape(rows, -1),
+                frames[layer["source"] :][:cols].reshape(cols, -1),
+            )
             total = self._sum[layer["weights"] :][: rows * cols].reshape(rows, cols)
             if fresh:
                 self.xp.matmul(outputs, inputs.T, out=total)

@@ -49,7 +49,9 @@ def choose_block(plan: Plan, paths: int, limits: Limits) -> Block:
         width //= 2
     for layer in plan.layers:  # the forward product reads the transposed copy, whose loads coalesce
         layer.update(forward=layer["weights"] + f["weight_count"] - weights, row_stride=1, col_stride=layer["rows"])
-    return Block(width, limits.threads // width, scratch_on_chip, weights_on_chip, scratch * width * scratch_on_chip + weights)
+    return Block(
+        width, limits.threads // width, scratch_on_chip, weights_on_chip, scratch * width * scratch_on_chip + weights
+    )
 
 
 def kernel_source(plan: Plan, block: Block) -> str:

@@ -1,0 +1,90 @@
+"""Small problems that between them use every kernel feature, for comparing a CUDA build with the CPU's."""
+
+from dataclasses import dataclass
+
+import numpy as np
+from scipy.special import erf
+
+import sddenet as sd
+from sddenet.engine import new_engine
+from sddenet.engine.device import Device
+from sddenet.model import Model
+from sddenet.policy import new_policy
+from sddenet.sampling import Sampler
+
+CPU = Device("cpu", "cpu", 1)
+SIMULATED = Device("cuda", "simulated", 1, simulated=True)
+MIX = np.array([[0.3, -0.2, 0.1], [0.2, 0.1, -0.4], [-0.1, 0.3, 0.2]])
+
+
+@dataclass
+class Everything(sd.Problem):
+    horizon: float = 0.3
+    steps: int = 3
+    state_dim = 3
+    control_dim = 2
+    noise_dim = 2
+    control_bounds = ((0.0, -1.0), (np.inf, 1.0))
+    penalty = 3.0
+
+    def history(self, t, rng, paths):
+        return rng.normal(size=(paths, len(t), 3))
+
+    def control_history(self, t):
+        return [0.5 - t, t]
+
+    def drift(self, t, x, u):
+        past = x.lag(0.2) + x.memory(0.5, 0.2) - x.memory(2.0) + x.integral(np.cos, 0.2) + x.weighted([MIX, t * MIX.T])
+        return MIX @ x + 0.3 * past + np.append(u + u.lag(0.1) + u.memory(1.0, 0.2), u[0] * u[1])
+
+    def diffusion(self, t, x, u):
+        return 0.3 * np.outer(np.tanh(x), u) + 0.1
+
+    def running(self, t, x, u):
+        return np.sum(x[1:] * x[:-1]) + np.max(x) * erf(u[1]) + np.interp(x[0], [-1, 0, 2], [1, 0, 3]) + u[0] ** 1.5
+
+    def terminal(self, x):
+        return x @ x + np.sin(np.sum(np.outer(x, x.lag(0.1)) @ x))
+
+    def constraint(self, t, x):
+        return x[:2]
+
+
+class OwnNoise(Everything):
+    def noise(self, rng, paths):
+        return 0.1 * rng.poisson(1.0, (paths, self.steps, 2))
+
+    def observe(self, t, x, u):
+        return [x[0] * x[1], u.lag(0.1)]
+
+
+CASES = {
+    "lstm": (Everything, sd.LSTM(3), None),
+    "plain lstm": (Everything, sd.LSTM(5, inputs="state", plain=True, output="relu"), sd.CVaR(0.5)),
+    "gru": (OwnNoise, sd.GRU(3), sd.Entropic(0.1)),
+    "peephole": (Everything, sd.PeepholeLSTM(3, inputs="noise"), None),
+    "mlp": (Everything, sd.MLP((9, 3), window=0.2, activation="tanh"), sd.MeanVariance(0.1)),
+}
+
+
+def outcome(problem, network, risk, device, paths, dtype="float64"):
+    """Each path's objective and penalty, and the gradient, with random weights."""
+    model, rng = Model(problem), np.random.default_rng(1)
+    policy = new_policy(model, network, True, rng)
+    if not policy.network.plain:
+        policy = policy.with_weights(
+            policy.flat_weights() + 0.5 * rng.normal(size=policy.parameter_count) / policy.parameter_count**0.5
+        )
+    engine = new_engine(model, policy, device, dtype, paths, training=True)
+    if risk:
+        engine.set_risk(risk.kind, risk.slope, 1.0)
+    gradient, totals = engine.gradient(Sampler(model, 0, "parity", dtype, paired=True), range(paths))
+    return engine.to_host(gradient), engine.to_host(totals)
+
+
+def mismatch(problem, network, risk, device, paths, dtype="float64"):
+    """The worst relative difference from the CPU; NaN counts as infinite."""
+    ours, theirs = (outcome(problem, network, risk, where, paths, dtype) for where in (device, CPU))
+    assert np.linalg.norm(theirs[0]) > 0
+    errors = [np.linalg.norm(a - b) / np.linalg.norm(b) for a, b in zip(ours, theirs, strict=True)]
+    return float(np.max(np.nan_to_num(errors, nan=np.inf)))
