@@ -25,7 +25,11 @@ from .primitives import (
 from .rollout import rollout
 
 _CHANGING = (*Job._fields, "fresh", "history", "noise")
-_STANDING = "shares frames_size gradient_size ints reals weights paths frames scratch results gradient observe cell step terminal"
+_STANDING = (
+    "shares frames_size gradient_size "
+    "ints reals weights paths frames scratch results gradient "  # addresses of buffers
+    "observe cell step terminal"  # and of functions
+)
 ORDER = np.dtype([(name, np.int64) for name in (*_CHANGING, *_STANDING.split())], align=True)
 UNCLAIMED, UNFINISHED, ORDER_START = 0, 8, 16  # a cache line each
 SPINS = 20_000  # about half a millisecond: longer than the gap between two training steps

@@ -74,7 +74,7 @@ def _first_frame(tile: Tile, frame: Rows) -> None:
         oldest = tile.paths[plan.x_path + (plan.origin - plan.warm - 1) * plan.n + i]
         frame[plan.carry + i] = oldest
         frame[plan.memory + i] = oldest
-    for i in features(1):
+    for _ in features(1):
         tile.results[OBJECTIVE], tile.results[VIOLATION] = 0.0, 0.0
     sync()
 
@@ -98,7 +98,7 @@ def _inputs_forward(tile: Tile, frame: Rows, s: int) -> None:
         frame[plan.inputs + i] = (tile.scratch[plan.out + i] - tile.reals[plan.centre + i]) * tile.reals[
             plan.spread + i
         ]
-    for i in features(1):
+    for _ in features(1):
         frame[plan.inputs + plan.observed] = tile.reals[plan.times + s]
         frame[plan.inputs + plan.observed + 1] = 1.0
     for i in features(plan.noises if s >= plan.warm else 0):

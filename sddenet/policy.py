@@ -110,7 +110,8 @@ class Policy:
         for name, (own, other) in pairs.items():
             if not math.isclose(own, other, rel_tol=1e-12):
                 raise ValueError(
-                    f"The policy was trained with {name} = {own:g}, and {model.name} has {other:g}. Train one for this problem."
+                    f"The policy was trained with {name} = {own:g}, and {model.name} has {other:g}. "
+                    "Train one for this problem."
                 )
         graph = _observation(model, self.network, self.terms)
         if graph.size != len(self.centre):

@@ -59,7 +59,8 @@ def _shims():
     """The GPU's registers and barrier, from a table that each thread keeps under a pthread key."""
     table = "%key = load i32, ptr @key\n%table = call ptr @pthread_getspecific(i32 %key)"
     reads = [
-        f"define i32 @gpu_{name}() {{\n{table}\n%at = getelementptr i32, ptr %table, i32 {i}\n%v = load i32, ptr %at\nret i32 %v\n}}"
+        f"define i32 @gpu_{name}() {{\n{table}\n"
+        f"%at = getelementptr i32, ptr %table, i32 {i}\n%v = load i32, ptr %at\nret i32 %v\n}}"
         for i, name in enumerate(REGISTERS)
     ]
     return (

@@ -78,8 +78,8 @@ class CudaEngine(Engine):
         )
         if not self.chunk:
             raise ValueError(
-                f"{plan.model.name} needs about {unit * per_path / MEMORY_SHARE / 1e9:,.2f} GB on {device.name}, which has "
-                f"{limits.memory / 1e9:,.2f} GB free. Use fewer steps, a smaller network or device='cpu'."
+                f"{plan.model.name} needs about {unit * per_path / MEMORY_SHARE / 1e9:,.2f} GB on {device.name}, "
+                f"which has {limits.memory / 1e9:,.2f} GB free. Use fewer steps, a smaller network or device='cpu'."
             )
         source, count = kernel_source(plan, self.block), f["weight_count"]
         if device.simulated:

@@ -65,5 +65,8 @@ from sddenet.kernels.layout import Job
 {functions}
 def kernel({_POINTERS}, {_TAPE}, {job}):
     job = Job({job})
-    run_block({_POINTERS}, {_TAPE}, job, {block.scratch_on_chip}, {block.weights_on_chip}, observe, cell, step, terminal)
+    run_block(
+        {_POINTERS}, {_TAPE}, job,
+        {block.scratch_on_chip}, {block.weights_on_chip}, observe, cell, step, terminal,
+    )
 """

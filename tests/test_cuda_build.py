@@ -1,0 +1,100 @@
+"""The compiled CUDA build: offline everywhere, and on a GPU where there is one."""
+
+import importlib.util
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+from cuda_cases import CASES, mismatch
+
+import sddenet as sd
+from sddenet.engine.cuda_plan import Limits, choose_block
+from sddenet.engine.plan import Plan
+from sddenet.model import Model
+from sddenet.policy import new_policy
+from sddenet.presets import paper_network
+
+needs_compiler = pytest.mark.skipif(importlib.util.find_spec("numba_cuda") is None, reason="needs numba-cuda")
+H100, SMALL = Limits((9, 0), 132, 226 * 1024, 2**36), Limits((7, 5), 14, 63 * 1024, 2**31)
+
+
+def python(*arguments):
+    environment = {name: value for name, value in os.environ.items() if name != "NUMBA_ENABLE_CUDASIM"}
+    done = subprocess.run([sys.executable, *map(str, arguments)], env=environment, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    return done.stdout
+
+
+def offline(*arguments):
+    return json.loads(python(Path(__file__).with_name("offline_cuda.py"), *arguments))
+
+
+@needs_compiler
+@pytest.mark.parametrize("card", ["80", "90"])
+def test_the_papers_configurations_assemble_cleanly(card):
+    reports = offline("assemble", card)
+    assert len(reports) == 7
+    for name, report in reports.items():
+        assert report["cubin"] == b"\x7fELF".hex(), name
+        assert report["spilled"] == [0, 0, 0], name
+        assert report["float64"] == report["atomics"] == 0, name
+        assert report["unplaced"] == 0, f"{name} has accesses whose memory space is not known"
+        assert report["scratch_on_chip"], name
+        assert report["weights_on_chip"] == (not name.startswith("lq")), name
+
+
+@needs_compiler
+@pytest.mark.parametrize(
+    ("case", "dtype", "paths", "processors", "shared", "hidden", "tolerance"),
+    [("lstm", "float64", 2, 4, 200_000, 70, 1e-12), ("mlp", "float32", 19, 1, 60_000, [150, 67], 2e-5)],
+    ids=["a path a block, weights on chip", "wide tiles, weights streamed"],
+)
+def test_the_compiled_build_matches_the_cpu(case, dtype, paths, processors, shared, hidden, tolerance):
+    assert offline("emulate", case, dtype, paths, processors, shared, hidden) < tolerance
+
+
+@pytest.mark.parametrize("name", sd.problems.BUILT_IN)
+@pytest.mark.parametrize("kind", ["lstm", "mlp"])
+def test_blocks_fill_the_card_and_fit_it(name, kind):
+    model = Model(sd.problems.BUILT_IN[name]())
+    policy = new_policy(model, paper_network(model.problem, kind), True, np.random.default_rng(0))
+    for limits in H100, SMALL:
+        for paths in 1, 128, 16_384:
+            block = choose_block(Plan(model, policy, "float32"), paths, limits)
+            assert 4 * block.shared <= limits.shared
+            assert block.width * block.height == limits.threads
+    narrow, wide = (choose_block(Plan(model, policy, "float32"), paths, H100).width for paths in (128, 16_384))
+    assert narrow == (4 if name == "lq" else 1)
+    assert wide >= 8
+
+
+def test_the_cpu_path_imports_nothing_of_cuda():
+    script = (
+        "import sys, sddenet as sd; sd.train(sd.problems.Portfolio(), iterations=2, test_paths=8, device='cpu');"
+        "print([m for m in sys.modules if m.startswith(('cupy', 'numba.cuda', 'numba_cuda.'))])"
+    )
+    assert python("-c", script).strip() == "[]"
+
+
+@pytest.mark.skipif(importlib.util.find_spec("cupy") is not None, reason="CuPy is installed")
+def test_cuda_without_a_gpu_says_what_to_install(monkeypatch):
+    monkeypatch.delenv("NUMBA_ENABLE_CUDASIM")
+    with pytest.raises(ValueError, match=r"CuPy is not installed.*cuda13"):
+        sd.simulate(sd.problems.Portfolio(), device="cuda")
+
+
+@pytest.mark.parametrize("case", CASES)
+@pytest.mark.parametrize(("dtype", "paths", "tolerance"), [("float64", 33, 1e-12), ("float32", 5000, 2e-5)])
+def test_a_gpu_matches_the_cpu(gpu, case, dtype, paths, tolerance):
+    problem, network, risk = CASES[case]
+    assert mismatch(problem(), network, risk, gpu, paths, dtype) < tolerance
+
+
+def test_a_gpu_trains(gpu):
+    result = sd.train(sd.problems.Portfolio(), device="cuda")
+    assert result.settings["device"] == gpu.name
+    assert result.test.gap < 5e-4
