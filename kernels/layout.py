@@ -69,7 +69,7 @@ class Job(NamedTuple):
     key0: int  # the noise stream
     key1: int
     first: int  # index in that stream of the launch's first path
-    count: int
+    count: int  # type: ignore[assignment]
     paired: int  # 1 if paths 2i and 2i + 1 share a history and have opposite noise
     history_stride: int  # 0 if all paths share one history
     given_noise: int

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -191,11 +192,14 @@ class Model:
 
     def past_controls(self, count: int) -> Array:
         """The controls over the `count` steps before time 0, oldest first; constant before `control_steps`."""
+        return self._control_history[np.maximum(np.arange(-count, 0), -self.control_steps)]
+
+    @cached_property
+    def _control_history(self) -> Array:
         method, shape = self.problem.control_history, f"a number or shape ({self.m},)"
         with blaming(method):
-            times = -np.arange(min(count, self.control_steps), 0, -1) * self.h
-            values = [_shaped(checks.real_array("its result", method(t)), self.m, shape).value for t in times]
-        return np.pad(np.array(values), ((count - len(values), 0), (0, 0)), "edge")
+            times = np.arange(-self.control_steps, 0) * self.h
+            return np.array([_shaped(checks.real_array("its result", method(t)), self.m, shape).value for t in times])
 
     def require_control(self) -> None:
         """Refuse to train if no gradient leads from the objective to the control."""

@@ -138,4 +138,4 @@ def as_risk(risk: Risk | str | None) -> Risk | None:
         number = float(value)
     except ValueError:
         raise ValueError(f"Give the risk as name:number, such as cvar:0.95, not {risk!r}.") from None
-    return RISKS[name](number)  # type: ignore[no-any-return]
+    return RISKS[name](number)

@@ -16,7 +16,7 @@ from ..primitives import Real, Rows, features, inline, sync, where
 from . import Layer, Shape
 
 RELU, TANH, SIGMOID, IDENTITY = range(4)
-ACTIVATIONS = {
+ACTIVATIONS: dict[str, Any] = {
     "relu": lambda z: np.maximum(z, 0),
     "tanh": np.tanh,
     "sigmoid": lambda z: 0.5 + 0.5 * np.tanh(0.5 * z),

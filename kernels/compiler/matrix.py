@@ -36,12 +36,9 @@ def _block(builder: Any, kind: RowsType, b_kind: RowsType, rows: int, args: Any)
             vector = load(builder, b_kind, row_address(builder, b_kind, b_start, k.index))
             column = builder.gep(a_start, [builder.mul(k.index, a_col)])
             for r, total in enumerate(totals):
-                weight = splat(
-                    builder, builder.load(builder.gep(column, [builder.mul(a_row, INT64(r))])), kind.lanes.width
-                )
-                builder.store(
-                    builder.fadd(builder.fmul(weight, vector, flags=FUSE), builder.load(total), flags=FUSE), total
-                )
+                weight = builder.load(builder.gep(column, [builder.mul(a_row, INT64(r))]))
+                term = builder.fmul(splat(builder, weight, kind.lanes.width), vector, flags=FUSE)
+                builder.store(builder.fadd(term, builder.load(total), flags=FUSE), total)
     for target, total in zip(targets, totals, strict=True):
         store(builder, kind, target, builder.load(total))
 

@@ -12,7 +12,7 @@ from unittest import mock
 import numpy as np
 
 if not hasattr(np, "row_stack"):  # numba-cuda 0.30 still uses it, and NumPy 2.5 has dropped it
-    np.row_stack = np.vstack  # type: ignore[attr-defined]
+    np.row_stack = np.vstack
 
 from numba import cuda
 

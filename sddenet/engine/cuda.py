@@ -180,7 +180,7 @@ class CudaEngine(Engine):
         return self._sum.copy()
 
     def to_host(self, array: Any) -> Array:
-        return np.array(array) if self.device.simulated else self.xp.asnumpy(array)  # type: ignore[no-any-return]
+        return np.array(array) if self.device.simulated else self.xp.asnumpy(array)
 
     def _recorded(self, count: int) -> tuple[Array, Array]:
         f = self.plan.fields
