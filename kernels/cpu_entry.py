@@ -32,7 +32,7 @@ _STANDING = (
 )
 ORDER = np.dtype([(name, np.int64) for name in (*_CHANGING, *_STANDING.split())], align=True)
 UNCLAIMED, UNFINISHED, ORDER_START = 0, 8, 16  # a cache line each
-SPINS = 20_000  # about half a millisecond: longer than the gap between two training steps
+SPINS = 2_000  # about a millisecond: longer than the gap between two training steps
 
 
 @inline

@@ -294,10 +294,8 @@ def _atomic_store(context: Any, builder: Any, signature: Any, args: Any) -> Any:
 
 @defines(p.pause, lambda: types.none)
 def _pause(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-    if _on_x86(builder):
-        call(builder, "llvm.x86.sse2.pause", ir.VoidType())
-    else:
-        call(builder, "llvm.aarch64.hint", ir.VoidType(), INT32(1))
+    """Giving up the core, rather than spinning on it, lets the thread that is being waited for have it."""
+    call(builder, "SwitchToThread" if "windows" in builder.module.triple else "sched_yield", INT32)
     return context.get_dummy_value()
 
 
