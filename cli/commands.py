@@ -2,9 +2,13 @@
 
 from __future__ import annotations
 
+import contextlib
 import itertools
 import json
+import math
+import sys
 import time
+import warnings
 from pathlib import Path
 from typing import Any
 
@@ -21,8 +25,22 @@ def _free_name(stem: str) -> str:
     return next(name for name in names if not Path(name).exists() and not Path(f".{name}.lock").exists())
 
 
+def _strict(value: Any) -> Any:
+    """JSON has no infinity and no NaN, so they become the words that --set reads."""
+    if isinstance(value, dict):
+        return {name: _strict(item) for name, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [_strict(item) for item in value]
+    return str(value) if isinstance(value, float) and not math.isfinite(value) else value
+
+
 def _report(as_json: bool, summary: dict[str, Any], text: str) -> None:
-    click.echo(json.dumps(summary) if as_json else text)
+    click.echo(json.dumps(_strict(summary)) if as_json else text)
+
+
+def _aside() -> contextlib.AbstractContextManager[Any]:
+    """Standard output is for the report, so whatever a problem's own code prints goes to standard error."""
+    return contextlib.redirect_stdout(sys.stderr)
 
 
 @click.command()
@@ -49,14 +67,13 @@ def train(
     from . import loading
 
     ranks = Ranks(loading.wants_mpi(mpi))
-    with ranks.together(), announcing():
+    with ranks.together(), announcing(), _aside():
         values = loading.parse_assignments(assignments)
         problem = loading.build_problem(loading.find_problem(spec), values)
         network = loading.build_network(values, **{name: settings.pop(name) for name in NETWORK_OPTIONS})
         if out is None and not settings["resume"]:
-            out = _free_name(
-                spec.strip().lower() if spec.strip().lower() in loading.BUILT_IN else type(problem).__name__.lower()
-            )
+            name = spec.strip().lower()
+            out = _free_name(name if name in loading.BUILT_IN else type(problem).__name__.lower())
         result = training.train(problem, network, out=out, mpi=bool(mpi), **settings)
     if not result.finished:
         raise SystemExit(130)
@@ -67,7 +84,7 @@ def train(
 @click.command()
 @click.argument("file", required=False)
 @options.problem_options(required=False)
-@click.option("--paths", type=COUNT, help="Default: 65536.")
+@click.option("--paths", type=COUNT, help="Default: as in the run's own test, or 65536.")
 @click.option("--seed", type=COUNT, help="Default: the run's own, which repeats its test.")
 @click.option("--against", metavar="FILE.h5", help="Compare with this run's policy, on the same paths.")
 @click.option("--antithetic", is_flag=True, help="Draw Brownian paths in opposite pairs.")
@@ -95,15 +112,16 @@ def evaluate(
     from . import loading
 
     began, ranks = time.perf_counter(), Ranks(loading.wants_mpi(mpi))
-    with ranks.together(), announcing():
+    with ranks.together(), announcing(), _aside():
         saved = None if file is None else load(file)
         problem = loading.problem_of(saved, spec, loading.parse_assignments(assignments))
         if saved:
-            policy, seed, risk = (
-                saved.policy,
-                saved.settings["seed"] if seed is None else seed,
-                risk or saved.settings["risk"],
-            )
+            policy, risk = saved.policy, risk or saved.settings["risk"]
+            seed = saved.settings["seed"] if seed is None else seed
+            if settings["paths"] is None:
+                settings["paths"] = saved.settings["test_paths"]
+            if not assignments and (changes := loading.changes_since(saved, problem)):
+                warnings.warn(f"This is not the problem that {file} was trained on: {changes}.", stacklevel=1)
         elif (policy := problem.solution) is None:
             raise ValueError(
                 f"{type(problem).__name__} has no known solution with these parameters. Give a results file."
@@ -132,9 +150,9 @@ def gradcheck(spec: str, assignments: tuple[str, ...], preset: str | None, as_js
     from . import loading
 
     values = loading.parse_assignments(assignments)
-    problem = loading.build_problem(loading.find_problem(spec), values)
-    network = loading.build_network(values, **{name: settings.pop(name) for name in NETWORK_OPTIONS})
-    with announcing():
+    with announcing(), _aside():
+        problem = loading.build_problem(loading.find_problem(spec), values)
+        network = loading.build_network(values, **{name: settings.pop(name) for name in NETWORK_OPTIONS})
         check = gradients.gradcheck(
             problem, presets.paper_network(problem, network or "lstm") if preset else network, **settings
         )
@@ -156,7 +174,8 @@ def problems(spec: str | None, assignments: tuple[str, ...], as_json: bool) -> N
 
     listing, values = {}, loading.parse_assignments(assignments)
     for name in [spec] if spec else loading.BUILT_IN:
-        problem = loading.build_problem(loading.find_problem(name), values)
+        with _aside():
+            problem = loading.build_problem(loading.find_problem(name), values)
         listing[name] = {
             "about": inspect.cleandoc(type(problem).__doc__ or ""),
             "parameters": plain_parameters(problem),

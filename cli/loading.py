@@ -8,6 +8,7 @@ import dataclasses
 import importlib.util
 import inspect
 import math
+import re
 import sys
 from collections.abc import Iterable
 from pathlib import Path
@@ -16,15 +17,25 @@ from typing import Any
 import numpy as np
 
 from .. import checks
+from ..model import Model
 from ..networks import Network, network_from
 from ..problem import SETTINGS, Problem, parameters
 from ..problems import BUILT_IN
-from ..provenance import UNSAVED, plain_parameters
+from ..provenance import UNSAVED, describe, plain_parameters, problem_differences
 from ..ranks import launched_ranks
 from ..result import Result
 from ..tracing.record import blaming
 
 POLICY = "policy."
+_EXAMPLES = {
+    "float": 0.0,
+    "int": 0,
+    "bool": False,
+    "str": "",
+    "tuple": (),
+    "ndarray": np.zeros(0),
+    "NDArray": np.zeros(0),
+}
 _WORDS = {
     "true": True,
     "false": False,
@@ -105,46 +116,70 @@ def find_problem(spec: str) -> Any:
 
 def _like(name: str, value: Any, current: Any) -> Any:
     """A typed value, made the kind of thing that it replaces."""
-    if isinstance(current, bool):
+    if value is None:
+        return None
+    if isinstance(current, bool | np.bool_):
         if value not in (True, False):
             raise ValueError(f"{name} must be true or false, not {value!r}.")
         return bool(value)
-    if isinstance(current, int | float | np.number) and value is not None:
+    if isinstance(current, int | float | np.number):
         if not isinstance(value, int | float) or isinstance(value, bool) or math.isnan(value):
             raise ValueError(f"{name} must be one number, such as 0.25, not {value!r}.")
-        return int(value) if isinstance(current, int) and not value % 1 else float(value)
+        return int(value) if isinstance(current, int | np.integer) and not value % 1 else float(value)
     if isinstance(current, np.ndarray):
-        return checks.real_array(name, value)
-    return (
-        str(value)
-        if isinstance(current, str)
-        else tuple(value)
-        if isinstance(current, tuple) and isinstance(value, list)
-        else value
-    )
+        array = checks.real_array(name, value)
+        return array.astype(current.dtype) if (array == array.astype(current.dtype)).all() else array
+    if isinstance(current, tuple | list):
+        items = value if isinstance(value, list) else [value]
+        return tuple(items) if isinstance(current, tuple) else items
+    return str(value) if isinstance(current, str) else value
+
+
+def _arguments(kind: type) -> dict[str, inspect.Parameter]:
+    named = inspect.Parameter.POSITIONAL_OR_KEYWORD, inspect.Parameter.KEYWORD_ONLY
+    return {name: item for name, item in inspect.signature(kind).parameters.items() if item.kind in named}
+
+
+def _example(kind: type, argument: inspect.Parameter) -> Any:
+    """A value of the sort that an argument takes: its default, or failing that, one that fits its annotation."""
+    field = getattr(kind, "__dataclass_fields__", {}).get(argument.name)
+    if field and field.default_factory is not dataclasses.MISSING:
+        return field.default_factory()
+    if argument.default is not None and argument.default is not argument.empty:
+        return argument.default
+    annotation = argument.annotation
+    text = annotation.__name__ if isinstance(annotation, type) else re.sub(r"\[.*\]", "", str(annotation))
+    choices = {part.strip().rpartition(".")[2] for part in text.split("|")} - {"None"}
+    return _EXAMPLES.get(choices.pop()) if len(choices) == 1 else None
+
+
+def _constructed(source: Any, values: dict[str, Any]) -> tuple[Problem, list[str]]:
+    """The problem, made with those of the values that its constructor takes, and the names that it takes."""
+    if isinstance(source, type):
+        accepted = _arguments(source)
+        given = {name: _like(name, values[name], _example(source, accepted[name])) for name in values.keys() & accepted}
+        if missing := [name for name, item in accepted.items() if item.default is item.empty and name not in given]:
+            raise ValueError(f"{source.__name__} has no default for {missing[0]}. Add --set {missing[0]}=VALUE.")
+        with blaming(source):
+            return source(**given), list(accepted)
+    if not dataclasses.is_dataclass(source):
+        return copy.copy(source), []
+    names = [field.name for field in dataclasses.fields(source) if field.init]
+    given = {name: _like(name, values[name], getattr(source, name)) for name in values.keys() & names}
+    with blaming(type(source)):
+        return dataclasses.replace(source, **given) if given else copy.copy(source), names
 
 
 def build_problem(source: Any, values: dict[str, Any]) -> Problem:
     """Values go to the constructor where it takes them, so that whatever it derives from them follows."""
     values = {name: value for name, value in values.items() if not name.startswith(POLICY)}
-    if isinstance(source, Problem) and dataclasses.is_dataclass(source):
-        source, values = (
-            type(source),
-            {f.name: getattr(source, f.name) for f in dataclasses.fields(source) if f.init} | values,
-        )
-    accepted = inspect.signature(source).parameters if isinstance(source, type) else {}
-    given = {name: _like(name, value, accepted[name].default) for name, value in values.items() if name in accepted}
-    with blaming(source):
-        problem = source(**given) if isinstance(source, type) else copy.copy(source)
-    settable = [
-        name
-        for name in (*parameters(problem), *SETTINGS)
-        if not isinstance(getattr(type(problem), name, None), property)
-    ]
-    for name in values.keys() - given.keys():
+    problem, accepted = _constructed(source, values)
+    kind = type(problem)
+    settable = [name for name in (*parameters(problem), *SETTINGS) if not isinstance(getattr(kind, name, 0), property)]
+    for name in sorted(values.keys() - accepted):
         checks.choice("parameter", name, list(dict.fromkeys([*accepted, *settable])))
         object.__setattr__(problem, name, _like(name, values[name], getattr(problem, name, None)))
-    return problem  # type: ignore[no-any-return]
+    return problem
 
 
 def build_network(values: dict[str, Any], policy: str | None, **options: str | None) -> Network | None:
@@ -166,31 +201,37 @@ def wants_mpi(flag: bool | None) -> bool:
 
 def problem_of(saved: Result | None, spec: str | None, values: dict[str, Any]) -> Problem:
     """The problem that a run was trained on, with its saved parameters unless `values` changes them."""
-    if spec is None and not (saved and saved.problem["built_in"]):
+    if fixed := [name for name in values if name.startswith(POLICY)]:
+        raise ValueError(f"{fixed[0]} cannot be changed after training. Leave it out.")
+    if spec is not None:
+        source = find_problem(spec)
+    elif saved and saved.problem["built_in"]:
+        source = BUILT_IN[checks.choice("problem", saved.problem["name"], BUILT_IN)]
+    else:
         owner = f"This run was trained on your own {saved.problem['name']}" if saved else "No results file was given"
         raise ValueError(f"{owner}. Name the problem with --problem, as in --problem model.py:Class.")
-    source = (
-        BUILT_IN[checks.choice("problem", saved.problem["name"], BUILT_IN)]
-        if saved and spec is None
-        else find_problem(spec or "")
-    )
     kind = source if isinstance(source, type) else type(source)
     if saved is None or (BUILT_IN.get(saved.problem["name"]) is not kind and saved.problem["name"] != kind.__name__):
         return build_problem(source, values)
-    kept = {name: value for name, value in saved.problem["parameters"].items() if name not in values}
-    unsaved = [name for name, value in kept.items() if UNSAVED in str(value)]
+    kept = {name: value for name, value in saved.problem["parameters"].items() if UNSAVED not in str(value)}
+    unsaved = [name for name in saved.problem["parameters"] if name not in kept and name not in values]
     if unsaved and saved.problem["built_in"]:
-        raise ValueError(
-            f"{', '.join(unsaved)} could not be stored in the file. Give it with --set, or use sd.evaluate."
-        )
-    accepted = inspect.signature(kind).parameters
-    kept = {
-        name: value
-        for name, value in kept.items()
-        if name not in unsaved and (name in accepted or hasattr(source, name))
-    }
-    # Only what differs from the class's own values is passed on, so that derived ones follow `values`.
-    own = plain_parameters(build_problem(source, {name: value for name, value in kept.items() if name in accepted}))
-    return build_problem(
-        source, {name: value for name, value in kept.items() if name in accepted or own.get(name) != value} | values
-    )
+        raise ValueError(f"{unsaved[0]} could not be stored in the file. Give it with --set, or use sd.evaluate.")
+    return build_problem(source, _overrides(source, kept, values) | values)
+
+
+def _overrides(source: Any, kept: dict[str, Any], values: dict[str, Any]) -> dict[str, Any]:
+    """The saved values that the problem would not arrive at by itself. Derived ones then follow `values`."""
+    accepted = _arguments(source) if isinstance(source, type) else {}
+    required = [name for name, item in accepted.items() if item.default is item.empty]
+    overrides = {name: value for name, value in (values | kept).items() if name in required}
+    for names in accepted or getattr(source, "__dataclass_fields__", ()), kept:
+        own = plain_parameters(build_problem(source, overrides))
+        known = [name for name in names if name in kept and (name in own or name in SETTINGS)]
+        overrides |= {name: kept[name] for name in known if own.get(name) != kept[name]}
+    return overrides
+
+
+def changes_since(saved: Result, problem: Problem) -> str:
+    """How the problem differs from the one that the run was trained on, if at all."""
+    return "; ".join(problem_differences(saved.problem, describe(Model(problem))))

@@ -13,17 +13,35 @@ from .plot import plot
 from .sweep import sweep
 
 
+def _speaks() -> bool:
+    from ..ranks import speaks
+
+    return speaks()
+
+
+def _show_warning(message: Warning | str, *details: Any, **more: Any) -> None:
+    if _speaks():
+        click.echo(str(message), err=True)
+
+
 class _Group(click.Group):
     def invoke(self, context: click.Context) -> Any:
         """What the library refuses becomes a message without a traceback."""
         with warnings.catch_warnings():
-            warnings.showwarning = lambda message, *details, **more: click.echo(str(message), err=True)
+            warnings.showwarning = _show_warning
             try:
                 return super().invoke(context)
             except BrokenPipeError:
                 raise
+            except KeyboardInterrupt:
+                if _speaks():
+                    click.echo("Stopped.", err=True)
+                raise SystemExit(130) from None
             except (ValueError, TypeError, ArithmeticError, OSError, MemoryError) as error:
-                raise click.ClickException(str(error)) from error
+                if not _speaks():
+                    raise SystemExit(1) from None
+                ours = isinstance(error, OSError) and not error.filename and error.strerror
+                raise click.ClickException(ours or str(error)) from error
 
 
 @click.group(cls=_Group, context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110})

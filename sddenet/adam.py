@@ -12,7 +12,7 @@ CLIP = 10.0
 
 
 class Adam:
-    """Updates `weights` in place. A step that is not finite is counted and changes nothing.
+    """Updates `weights` in place. A step that is not finite is counted, and leaves them as they are.
 
     With `clip`, gradients are measured against their own recent norm, so their units do not matter.
     """
@@ -24,12 +24,15 @@ class Adam:
         self.mean, self.square, self._work = (xp.zeros_like(weights) for _ in range(3))
         self.counters = xp.zeros(2)
         self.steps = 0
+        self._largest = math.sqrt(xp.finfo(weights.dtype).max) / 2  # of a gradient whose square can be kept
 
     def step(self, gradient: Any, scale: float, rate: float, witness: Any) -> Any:
         """Follow `scale * gradient`, which is overwritten, if it and `witness` are finite. Returns whether so."""
         xp, counters, work = self.xp, self.counters, self._work
         norm = xp.sqrt(xp.square(gradient, dtype=float).sum()) * scale
         good = xp.isfinite(norm + witness)
+        if not self.clip:
+            good &= norm < self._largest
         if xp.__name__ != "numpy" or not good:  # on a GPU, asking would cost more than doing
             gradient[...], norm = xp.where(good, gradient, 0), xp.where(good, norm, 0.0)
             counters[SKIPPED] += ~good

@@ -43,7 +43,8 @@ def _first_fault(model: Model, paths: Recording, path: int) -> str:
             rounded = flattened(value).astype(paths.x.dtype)
             if not np.isfinite(rounded).all():
                 state = np.array2string(np.asarray(x), precision=4, threshold=6)
-                return f"{name} first became {rounded[~np.isfinite(rounded)][0]} at step {k} (t = {t:g}), where x = {state}"
+                bad = rounded[~np.isfinite(rounded)][0]
+                return f"{name} first became {bad} at step {k} (t = {t:g}), where x = {state}"
     return "the objective overflowed as it was summed"
 
 

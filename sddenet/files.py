@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import glob
+import hashlib
 import os
 import secrets
 from collections.abc import Iterator
@@ -13,8 +15,14 @@ def _exists(path: Path) -> ValueError:
     return ValueError(f"{path} exists. Choose another name, or replace it with --force (overwrite=True in Python).")
 
 
+def _hidden(path: Path, ending: str) -> Path:
+    """A file beside `path`, whose name is never too long."""
+    name = os.fsencode(path.name)
+    return path.with_name(f".{path.name if len(name) <= 200 else hashlib.sha256(name).hexdigest()}.{ending}")
+
+
 def _beside(path: Path) -> Path:
-    return path.with_name(f".{path.name[:100]}.{secrets.token_hex(4)}.tmp")
+    return _hidden(path, f"{secrets.token_hex(4)}.tmp")
 
 
 def destination(path: str | os.PathLike[str], overwrite: bool) -> Path:
@@ -27,7 +35,7 @@ def destination(path: str | os.PathLike[str], overwrite: bool) -> Path:
     probe = _beside(target)
     try:
         probe.touch(exist_ok=False)
-        probe.unlink()
+        probe.unlink(missing_ok=True)
     except OSError as error:
         raise ValueError(
             f"Cannot write {path}: {error.strerror}. Choose a folder that exists and is writable."
@@ -40,12 +48,15 @@ def claimed(path: Path) -> Iterator[Path]:
     """Keep other runs away from `path`. The claim ends with the process, however that ends."""
     import filelock
 
-    lock = filelock.FileLock(path.with_name(f".{path.name[:100]}.lock"), timeout=0)
+    lock = filelock.FileLock(_hidden(path, "lock"), timeout=0)
     try:
         lock.acquire()
     except filelock.Timeout:
         raise ValueError(f"Another run is writing {path}. Wait for it, or choose another name.") from None
     try:
+        for leftover in path.parent.glob(f"{glob.escape(_hidden(path, '').name)}{'[0-9a-f]' * 8}.tmp"):
+            with suppress(OSError):  # of a run that was killed as it wrote
+                leftover.unlink()
         yield path
     finally:
         with suppress(OSError):

@@ -22,7 +22,7 @@ FORMAT, VERSION = "sddenet", 1
 def writing(path: Path, kind: str, overwrite: bool) -> Iterator[h5py.File]:
     """The file is built in memory, because HDF5 does not recover from a failed write."""
     image = io.BytesIO()
-    with h5py.File(image, "w") as file:
+    with h5py.File(image, "w", libver="v108") as file:  # from 1.8 on, headers and attributes have checksums
         file.attrs.update(format=FORMAT, format_version=VERSION, kind=kind)
         yield file
     try:
@@ -65,8 +65,8 @@ def reading(path: str | os.PathLike[str], *kinds: str) -> Iterator[h5py.File]:
                 refusal = (
                     "is an HDF5 file, but not one of sddenet's. Give a file written by `sddenet train` or result.save."
                 )
-            elif file.attrs["format_version"] > VERSION:
-                refusal = f"has format version {file.attrs['format_version']}, and this sddenet reads up to {VERSION}. Upgrade sddenet."
+            elif (version := file.attrs["format_version"]) > VERSION:
+                refusal = f"has format version {version}, and this sddenet reads up to {VERSION}. Upgrade sddenet."
             elif file.attrs["kind"] not in kinds:
                 refusal = f"holds a {file.attrs['kind']}, and a {' or '.join(kinds)} is needed here."
             else:

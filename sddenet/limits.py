@@ -10,6 +10,7 @@ OPERATIONS = 2_000  # in one traced function
 VALUES = 1_000_000  # held by one traced function
 PATHS = 2**30
 ITERATIONS = 10**9
+SCORE_BYTES = 160  # of memory for each path in an estimate
 
 
 def require_memory(needed: float, what: str, remedy: str) -> None:

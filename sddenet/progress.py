@@ -4,11 +4,14 @@ from __future__ import annotations
 
 import logging
 import sys
-from collections.abc import Callable, Iterator
+import time
+from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from typing import Any
 
 from .policy import Policy
+from .ranks import speaks
 
 
 @dataclass(frozen=True)
@@ -34,7 +37,7 @@ def announcing() -> Iterator[None]:
     def is_new(record: logging.LogRecord) -> bool:
         new = record.getMessage() not in seen
         seen.add(record.getMessage())
-        return new
+        return new and speaks()
 
     level = log.level
     handler.addFilter(is_new)
@@ -51,8 +54,23 @@ def on_display() -> bool:
     return sys.stderr.isatty() or "ipykernel" in sys.modules
 
 
+class Bar:
+    """Drawing costs more than a small training step, so ask whether it is `due`."""
+
+    def __init__(self, display: Any, start: int) -> None:
+        self.display, self.task, self.shown = display, display.add_task("training", completed=start, total=None), 0.0
+
+    def due(self) -> bool:
+        return time.monotonic() - self.shown > 0.2
+
+    def show(self, iteration: int, planned: int, objective: float) -> None:
+        self.display.update(self.task, completed=iteration, total=planned, description=f"objective {objective:.6g}")
+        self.display.refresh()
+        self.shown = time.monotonic()
+
+
 @contextmanager
-def progress_bar(start: int) -> Iterator[Callable[[Progress], None]]:
+def progress_bar(start: int) -> Iterator[Bar]:
     from rich import progress
     from rich.console import Console
 
@@ -61,11 +79,8 @@ def progress_bar(start: int) -> Iterator[Callable[[Progress], None]]:
         progress.BarColumn(),
         progress.MofNCompleteColumn(),
         progress.TimeRemainingColumn(),
+        progress.TextColumn("left"),
     )
-    with progress.Progress(
-        *columns, console=Console(stderr=True), transient=True, refresh_per_second=4, redirect_stdout=False
-    ) as bar:
-        task = bar.add_task("training", completed=start, total=None)
-        yield lambda p: bar.update(
-            task, completed=p.iteration, total=p.planned, description=f"objective {p.objective:.6g}"
-        )
+    options: dict[str, Any] = {"transient": True, "auto_refresh": False, "redirect_stdout": False}
+    with progress.Progress(*columns, console=Console(stderr=True), **options) as display:
+        yield Bar(display, start)

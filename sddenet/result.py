@@ -59,9 +59,8 @@ class Result:
             rows.append(
                 ("at half the step", f"{plus_minus(self.half_step.mean, self.half_step.stderr)}, a change of {change}")
             )
-        state = {True: ", levelled off", False: ", still improving: more iterations may help", None: ""}[
-            self.levelled_off
-        ]
+        states = {True: ", levelled off", False: ", still improving: more iterations may help", None: ""}
+        state = states[self.levelled_off] if self.finished else ", unfinished"
         rows.append(("training", f"{self.iterations:,} iterations in {self.seconds:.1f} s{state}"))
         if self.skipped:
             rows.append(("skipped batches", f"{self.skipped:,} were not finite"))

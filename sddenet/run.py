@@ -1,15 +1,15 @@
 """The state of a training run, and its progress from one iteration to the next.
 
 All that happens here depends on iteration counts and never on the clock, so a run that is saved
-and restored between any two iterations goes on to the same bits.
+and restored between any two calls of `advance` goes on to the same bits.
 """
 
 from __future__ import annotations
 
 import dataclasses
+import functools
 import logging
 from collections.abc import Callable
-from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -25,9 +25,9 @@ from .model import Model
 from .networks import Network
 from .policy import Policy, new_policy
 from .ranks import Ranks
-from .risk import Risk
 from .sampling import Sampler, fixed_history, generator
-from .schedule import FIRST_ROUND, Schedule, worthwhile
+from .schedule import FIRST_ROUND, worthwhile
+from .settings import Settings
 from .stepper import Stepper
 
 log = logging.getLogger("sddenet")
@@ -37,156 +37,148 @@ SETBACKS = 3  # rounds that may end worse than they began; each halves the rate
 RETREATS = 3  # times that a diverging run goes back and lowers its rate before it gives up
 
 
-@dataclass(frozen=True)
-class Settings:
-    seed: int
-    batch_size: int
-    dtype: str
-    risk: Risk | None
-    schedule: Schedule
-    preset: str | None
-
-
 class Run:
+    """Call `start` or `restore` first. `poll` is called often, and may raise to stop the run."""
+
     # What a checkpoint holds, beside the optimiser:
-    _SAVED = (
-        "iteration",
-        "skipped",
-        "retreats",
-        "setbacks",
-        "revived",
-        "best",
-        "good",
-        "constant",
-        "start_loss",
-        "levelled_off",
-        "done",
-    )
+    _SAVED = "iteration reviewed skipped retreats setbacks revived best good constant start_loss levelled_off done"
 
     def __init__(
-        self, model: Model, settings: Settings, device: Device, ranks: Ranks, poll: Callable[[], None]
-    ) -> None:
-        self.model, self.settings, self.device, self.ranks, self.poll = model, settings, device, ranks, poll
-        self.schedule, seed, risk = settings.schedule, settings.seed, settings.risk
-        self.pilot = Pilot(model, seed, risk, poll)
+        self, model: Model, settings: Settings, device: Device, ranks: Ranks,
+        poll: Callable[[], None], clock: Callable[[], float],
+    ) -> None:  # fmt: skip
+        self.model, self.settings, self.device, self.ranks = model, settings, device, ranks
+        self.schedule, self.poll, self.clock = settings.schedule, poll, clock
         self.curve: dict[str, list[float]] = {name: [] for name in CURVE}
-        self.iteration = self.skipped = self.retreats = self.setbacks = self.revived = 0
+        self.iteration = self.reviewed = self.skipped = self.retreats = self.setbacks = self.revived = 0
         self.levelled_off: bool | None = None
-        self.done = False
-        sampler = Sampler(model, seed, "validation", settings.dtype, paired=settings.preset is None)
-        self.watch = Trial(
-            model, sampler, 4 if device.simulated else 256 if settings.preset else 512, device, risk, ranks
-        )
+        self.done = self.updating = False
+        self._span = self._round()
+        sampler = Sampler(model, settings.seed, "validation", settings.dtype, paired=settings.preset is None)
+        paths = 4 if device.simulated else 256 if settings.preset else 512
+        self.watch = Trial(model, sampler, paths, device, settings.risk, ranks, poll)
 
-    def start(self, policy: Network | Policy) -> None:
-        self.constant, scales = self.pilot.best_constant()
+    @functools.cached_property
+    def pilot(self) -> Pilot:
+        return Pilot(self.model, self.settings.seed, self.settings.risk, self.poll)
+
+    def start(self, start: Network | Policy) -> None:
+        model, policy = self.model, start
         if isinstance(policy, Network):
-            policy = new_policy(
-                self.model, policy, fixed_history(self.model) is None, generator(self.settings.seed, "weights")
-            )
-            if not policy.network.plain:
-                policy = self.pilot.aim(policy, self.constant, scales)
+            policy = new_policy(model, policy, fixed_history(model) is None, generator(self.settings.seed, "weights"))
+        self._new_stepper(policy)  # refuses a policy that does not fit the problem or the memory, before the pilots
+        self.constant, scales = self.pilot.best_constant()
+        if isinstance(start, Network) and not policy.network.plain:
+            policy = self.pilot.aim(policy, self.constant, scales)
         self.best = self.good = policy
         self._begin(policy)
-        self.start_loss = float(self.watch.losses(self.watch.run(self.stepper.engine)).mean())
+        with np.errstate(all="ignore"):
+            self.start_loss = float(self.watch.losses(self.watch.run(self.stepper.engine)).mean())
+        self._revive()
+        self._add_point(self.watch.run(self.stepper.engine))
+
+    def _round(self) -> range:
+        """The round of the next iteration, or at the very end, of the last."""
+        return self.schedule.round_at(min(self.iteration, self.schedule.ends[-1] - 1))
+
+    def _new_stepper(self, policy: Policy) -> Stepper:
+        s, batch = self.settings, self.settings.batch_size * self.schedule.batch_factor(self._span)
+        options: dict[str, Any] = {"paper": s.preset is not None, "risk": s.risk, "ranks": self.ranks}
+        stepper = Stepper(self.model, policy, self.device, s.dtype, batch, s.seed, **options)
+        stepper.engine.poll = self.poll
+        return stepper
 
     def _begin(self, policy: Policy) -> None:
         """A fresh optimiser, with the risk's level set from the validation paths."""
-        s, schedule = self.settings, self.schedule
-        batch = s.batch_size * schedule.batch_factor(schedule.round_at(min(self.iteration, schedule.ends[-1] - 1)))
-        self.stepper = Stepper(
-            self.model,
-            policy,
-            self.device,
-            s.dtype,
-            batch,
-            s.seed,
-            paper=s.preset is not None,
-            risk=s.risk,
-            ranks=self.ranks,
-        )
-        if s.risk:
-            sample = self.model.sign * self.watch.run(self.stepper.engine)[0]
+        # Pilots may round differently on different machines, and the ranks must hold the same weights.
+        stepper = self._new_stepper(self.ranks.on_first(lambda: dataclasses.replace(policy, problem=None)))
+        if risk := self.settings.risk:
+            sample = self.model.sign * self.watch.run(stepper.engine)[0]
             if len(sample := sample[np.isfinite(sample)]):
-                self.stepper.level[...], self.stepper.spread = s.risk.level(sample), float(sample.std())
+                stepper.level[...], stepper.spread = risk.level(sample), float(sample.std())
+        self.stepper = stepper
 
     def checkpoint(self) -> dict[str, Any]:
-        stepper, adam = self.stepper, self.stepper.adam
-        arrays = {"mean": adam.mean, "square": adam.square, "counters": adam.counters, "level": stepper.level}
-        state = {name: getattr(self, name) for name in self._SAVED} | {"current": stepper.policy}
-        return (
-            state
-            | {name: stepper.engine.to_host(a) for name, a in arrays.items()}
-            | {"steps": adam.steps, "spread": stepper.spread}
-        )
+        return {name: getattr(self, name) for name in self._SAVED.split()} | self.stepper.state()
 
     def restore(self, state: dict[str, Any], curve: dict[str, Any]) -> None:
-        for name in self._SAVED:
+        for name in self._SAVED.split():
             setattr(self, name, state.get(name))
         self.curve = {name: curve[name].tolist() for name in CURVE}
-        self._begin(state["current"])
-        stepper, adam = self.stepper, self.stepper.adam
-        for name, target in (
-            ("mean", adam.mean),
-            ("square", adam.square),
-            ("counters", adam.counters),
-            ("level", stepper.level),
-        ):
-            target[...] = stepper.engine.xp.asarray(state[name])
-        adam.steps, stepper.spread = state["steps"], state["spread"]
+        self._span = self.schedule.round_at(min(self.reviewed, self.schedule.ends[-1] - 1))
+        self.stepper = self._new_stepper(state["current"])
+        self.stepper.restore(state)
 
-    def advance(self, seconds: Callable[[], float]) -> bool:
-        """One iteration. Returns whether it added a point to the curve."""
-        if not self.curve["iteration"]:
-            self._revive()
-            self._add_point(self.watch.run(self.stepper.engine), seconds())
-        span = self.schedule.round_at(self.iteration)
-        self.stepper.engine.poll = self.poll
-        self.stepper.step(
-            self.iteration, self.schedule.rate(self.iteration, span) / 3**self.retreats / 2**self.setbacks
-        )
+    @property
+    def planned(self) -> int:
+        """The run's length, or if that is automatic, the end of this round."""
+        return self.schedule.iterations or (self.iteration if self.done else self._span.stop)
+
+    @property
+    def newly_skipped(self) -> int:
+        """Batches that were not finite since the last review."""
+        return int(self.stepper.adam.counters[SKIPPED])
+
+    def advance(self) -> bool:
+        """One iteration, or the review that is due. Returns whether that added a point to the curve."""
+        span = self._span
+        if self.iteration == min(self.reviewed + self.schedule.check_every(span), span.stop):
+            return self._review(span)
+        rate = self.schedule.rate(self.iteration, span) / 3**self.retreats / 2**self.setbacks
+        self.updating = True
+        self.stepper.step(self.iteration, rate)
         self.iteration += 1
-        every = self.schedule.check_every(span)
-        if (self.iteration - span.start) % every and self.iteration < span.stop:
-            return False
-        self._check(seconds(), (self.iteration - span.start - 1) % every + 1)
-        if self.iteration == span.stop:
-            self._end_round(span)
-        return True
+        self.updating = False
+        return False
 
-    def _add_point(self, scores: Any, seconds: float) -> None:
+    def _review(self, span: range) -> bool:
+        """Validate, and judge a round that has ended. If this is cut short, it leaves no trace.
+
+        For that, nothing in a review changes an attribute in place; it assigns a new value.
+        """
+        before, skipped = dict(vars(self)), self.newly_skipped
+        try:
+            self._span = self._round()
+            self._check(skipped, self.schedule.check_every(span))
+            if self.iteration == span.stop:
+                self._end_round(span)
+        except BaseException:
+            vars(self).update(before)
+            raise
+        self.updating = True
+        self.stepper.adam.counters[SKIPPED] = 0
+        self.skipped, self.reviewed, self.updating = self.skipped + skipped, self.iteration, False
+        return self.curve is not before["curve"]
+
+    def _add_point(self, scores: Any) -> None:
         with np.errstate(all="ignore"):
             objective = self.model.sign * costs(self.model, scores[0], self.settings.risk).mean()
-        for name, value in zip(CURVE, (self.iteration, seconds, objective, scores[1].mean()), strict=True):
-            self.curve[name].append(float(value))
+            point = self.iteration, self.clock(), objective, scores[1].mean()
+        self.curve = {name: [*self.curve[name], float(value)] for name, value in zip(CURVE, point, strict=True)}
 
-    def _check(self, seconds: float, iterations: int) -> None:
-        """Validate, and deal with batches that were not finite over the last `iterations`."""
-        stepper = self.stepper
-        skipped = int(stepper.adam.counters[SKIPPED])
-        stepper.adam.counters[SKIPPED] = 0
-        self.skipped += skipped
-        scores = self.watch.run(stepper.engine)
-        if 2 * skipped <= iterations:
-            self._add_point(scores, seconds)
+    def _check(self, skipped: int, interval: int) -> None:
+        """Go on, go back or give up. A short last interval is not held to a stricter count than a whole one."""
+        going_on = self.iteration < self.schedule.ends[-1]
+        if 2 * skipped <= min(interval, self.iteration):
+            scores = self.watch.run(self.stepper.engine)
+            self._add_point(scores)
             if np.isfinite(scores).all():
-                self.good = stepper.policy
-            if self.iteration < self.schedule.ends[-1]:
+                self.good = self.stepper.policy
+            if going_on:
                 self._revive()
-        elif self.retreats < RETREATS and self.settings.preset is None and self.iteration < self.schedule.ends[-1]:
+        elif going_on and self.retreats < RETREATS and self.settings.preset is None:
             self.retreats += 1
             self._begin(self.good)
         else:
-            batch = stepper.batch
-            causes = (
-                explain(stepper.engine, stepper.sampler, range(batch), self.iteration - 1 - i, batch)
-                for i in range(min(iterations, 8))
-            )
-            cause = next(filter(None, causes), "the paths were finite, but the gradient through them overflowed")
-            self._begin(self.good)
             raise DivergenceError(
-                f"Training diverged by iteration {self.iteration:,}: {skipped} of the last {iterations} batches were not finite. In one, {cause}. {REMEDY}"
+                f"Training diverged by iteration {self.iteration:,}: {skipped} of the last "
+                f"{self.iteration - self.reviewed} batches were not finite. In one, {self._cause()}. {REMEDY}"
             )
+
+    def _cause(self) -> str:
+        stepper, latest = self.stepper, range(self.iteration - 1, self.reviewed - 1, -1)[:8]
+        causes = (explain(stepper.engine, stepper.sampler, range(stepper.batch), i, stepper.batch) for i in latest)
+        return next(filter(None, causes), "the paths were finite, but the gradient through them was not")
 
     def dead_outputs(self, policy: Policy) -> Any:
         """The ReLU outputs that are at their bound on every pilot path, and so get no gradient."""
@@ -238,7 +230,7 @@ class Run:
     def _losses(self, policy: Policy, paths: int) -> Any:
         """The very largest penalties are capped, or one path in thousands would decide every comparison."""
         paths = self.watch.paths if self.device.simulated else min(paths, 16 * VALIDATION_PATHS)
-        judge = Trial(self.model, self.watch.sampler, paths, self.device, self.settings.risk, self.ranks)
+        judge = Trial(self.model, self.watch.sampler, paths, self.device, self.settings.risk, self.ranks, self.poll)
         scores = judge.run(new_engine(self.model, policy, self.device, self.settings.dtype, paths))
         with np.errstate(all="ignore"):
             scores[1] = np.minimum(scores[1], np.quantile(scores[1], 0.998))
@@ -252,3 +244,8 @@ class Run:
     @property
     def policy(self) -> Policy:
         return dataclasses.replace(self.best if self.done else self.stepper.policy, problem=self.model.problem)
+
+    @property
+    def last_good(self) -> Policy:
+        """The latest policy that was finite on every validation path."""
+        return dataclasses.replace(self.best if self.done else self.good, problem=self.model.problem)

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from typing import Any
+
 import numpy as np
 
 from .adam import Adam
@@ -42,6 +44,20 @@ class Stepper:
     @property
     def policy(self) -> Policy:
         return self.engine.plan.policy.with_weights(self.engine.to_host(self.engine.weights))
+
+    def _arrays(self) -> dict[str, Any]:
+        return {"mean": self.adam.mean, "square": self.adam.square, "counters": self.adam.counters, "level": self.level}
+
+    def state(self) -> dict[str, Any]:
+        """All that changes from step to step, on the host."""
+        arrays = {name: self.engine.to_host(array) for name, array in self._arrays().items()}
+        return arrays | {"current": self.policy, "steps": self.adam.steps, "spread": self.spread}
+
+    def restore(self, state: dict[str, Any]) -> None:
+        """Into a stepper that was made with the state's `current` policy."""
+        for name, array in self._arrays().items():
+            array[...] = self.engine.xp.asarray(state[name])
+        self.adam.steps, self.spread = state["steps"], state["spread"]
 
     def step(self, iteration: int, rate: float) -> None:
         engine = self.engine

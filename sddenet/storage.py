@@ -28,6 +28,10 @@ _POLICY_ARRAYS = {
 _POLICY_SIZES = ("horizon", "steps", "state_dim", "noise_dim", "history_steps", "windowed")
 _RUN_FACTS = ("iterations", "seconds", "finished", "skipped", "levelled_off", "curve_reference")
 _DOCUMENTS = ("problem", "settings", "versions", "notes")
+_KEYS = {  # that readers rely on
+    "problem": "name built_in parameters maximize state_names control_names fingerprint",
+    "settings": "seed batch_size dtype risk preset iterations learning_rate network test_paths device half_step",
+}
 _SAMPLE_AXES = {
     "t": ("time",),
     "x": ("path", "time", "state"),
@@ -121,6 +125,10 @@ def read_result(group: h5py.Group) -> Result:
     if state := group.get("checkpoint"):
         policies = {name: _read_policy(item) for name, item in state.items() if isinstance(item, h5py.Group)}
         checkpoint = hdf5.get_attributes(state) | hdf5.get_arrays(state) | policies
+    documents = {name: hdf5.get_json(group, name) for name in _DOCUMENTS}
+    for name, keys in _KEYS.items():
+        if missing := set(keys.split()) - documents[name].keys():
+            raise ValueError(f"its {name} lacks {', '.join(sorted(missing))}")
     return Result(
         policy=_read_policy(group["policy"]),
         curve=hdf5.get_arrays(group["curve"]),
@@ -130,7 +138,7 @@ def read_result(group: h5py.Group) -> Result:
         half_step=_read_estimate(group, "half_step", Estimate),
         checkpoint=checkpoint,
         **{name: facts[name] for name in _RUN_FACTS if name in facts},
-        **{name: hdf5.get_json(group, name) for name in _DOCUMENTS},
+        **documents,
     )
 
 

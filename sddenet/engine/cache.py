@@ -20,6 +20,7 @@ import platformdirs
 
 from .. import kernels
 from ..files import replacing
+from ..interrupts import promptly
 
 log = logging.getLogger("sddenet")
 COMPILING = "Compiling kernels. They are kept for later runs."
@@ -67,7 +68,7 @@ def fetch(name: str, source: str, build: Callable[[dict[str, Any]], bytes]) -> b
         return binary
     import filelock
 
-    with contextlib.ExitStack() as held:
+    with promptly(), contextlib.ExitStack() as held:
         with contextlib.suppress(OSError, NotImplementedError):  # the lock only saves double work
             path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
             held.enter_context(filelock.FileLock(path.with_suffix(".lock")))

@@ -8,11 +8,14 @@ import functools
 import math
 import threading
 import time
+from collections.abc import Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import contextmanager
 from typing import Any
 
 import llvmlite.binding as llvm
 import numpy as np
+from threadpoolctl import threadpool_limits
 
 from .. import limits
 from ..checks import Array
@@ -37,6 +40,20 @@ def rollout(board, post, helper, rows, reals, ints):
 _WORK = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_int64, ctypes.c_bool, *[ctypes.c_void_p] * 3)
 _loaded: list[Any] = []  # machine code must outlive every address into it
 _loading = threading.Lock()
+_blas_limits: list[Any] = []  # one for each run under way; the first knows what to restore
+_limiting = threading.Lock()
+
+
+@contextmanager
+def single_threaded_blas() -> Iterator[None]:
+    """Its spinning threads would compete with ours. Runs in several threads may end in any order."""
+    with _limiting:
+        _blas_limits.append(threadpool_limits(1, "blas"))
+    try:
+        yield
+    finally:
+        with _limiting:
+            _blas_limits.pop().restore_original_limits()
 
 
 @functools.cache
@@ -133,6 +150,9 @@ class CpuEngine(Engine):
 
     def _prepare(self, tiles: int, record: bool) -> None:
         slots, frames_size = (tiles, self._tape_size) if record else (self._shares, self._frames_size)
+        if record:
+            size = slots * (frames_size + self.plan.fields["paths_size"]) * self.width * self.dtype.itemsize
+            limits.require_memory(size, "Recording whole paths", "Use fewer steps or a smaller network.")
         self._order["frames_size"], self._order["shares"] = frames_size, self._shares
         self._frames = self._reserve("frames", slots * frames_size).reshape(slots, -1, self.width)
         self._paths = self._reserve("paths", slots * self.plan.fields["paths_size"]).reshape(slots, -1, self.width)
@@ -155,7 +175,10 @@ class CpuEngine(Engine):
         )
         for i, helper in enumerate(self._helpers):
             if helper is None or helper.done():
-                self._helpers[i] = self._pool.submit(self._serve, 0, True)
+                try:
+                    self._helpers[i] = self._pool.submit(self._serve, 0, True)
+                except RuntimeError:  # no new work once the main thread has ended; this thread takes all shares
+                    break
         try:
             self._serve(self._shares, False)
         finally:  # even on Ctrl-C, because the other threads are still reading `draws`
