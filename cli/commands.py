@@ -62,6 +62,7 @@ def train(
     """Train a policy, test it on fresh paths and save the run."""
     from .. import training
     from ..evaluation import table
+    from ..problems import BUILT_IN
     from ..progress import announcing
     from ..ranks import Ranks
     from . import loading
@@ -73,7 +74,7 @@ def train(
         network = loading.build_network(values, **{name: settings.pop(name) for name in NETWORK_OPTIONS})
         if out is None and not settings["resume"]:
             name = spec.strip().lower()
-            out = _free_name(name if name in loading.BUILT_IN else type(problem).__name__.lower())
+            out = _free_name(name if name in BUILT_IN else type(problem).__name__.lower())
         result = training.train(problem, network, out=out, mpi=bool(mpi), **settings)
     if not result.finished:
         raise SystemExit(130)
@@ -169,11 +170,15 @@ def problems(spec: str | None, assignments: tuple[str, ...], as_json: bool) -> N
     import inspect
     import textwrap
 
+    from ..problems import BUILT_IN
     from ..provenance import plain_parameters
     from . import loading
 
-    listing, values = {}, loading.parse_assignments(assignments)
-    for name in [spec] if spec else loading.BUILT_IN:
+    listing: dict[str, dict[str, Any]] = {}
+    values = loading.parse_assignments(assignments)
+    if values and not spec:
+        raise ValueError("Say with --problem whose parameters --set changes.")
+    for name in [spec] if spec else BUILT_IN:
         with _aside():
             problem = loading.build_problem(loading.find_problem(name), values)
         listing[name] = {
@@ -183,7 +188,7 @@ def problems(spec: str | None, assignments: tuple[str, ...], as_json: bool) -> N
     blocks = []
     for name, entry in listing.items():
         settings = textwrap.fill(
-            "  ".join(f"{k}={str(v).replace(' ', '')[:40]}" for k, v in dict(entry["parameters"]).items()), 100
+            "  ".join(f"{k}={str(v).replace(' ', '')[:40]}" for k, v in entry["parameters"].items()), 100
         )
         blocks.append(f"{name}\n" + textwrap.indent(f"{entry['about']}\n\n{settings}", "    "))
     _report(as_json, listing, "\n\n".join(blocks))

@@ -162,7 +162,7 @@ def _constructed(source: Any, values: dict[str, Any]) -> tuple[Problem, list[str
             raise ValueError(f"{source.__name__} has no default for {missing[0]}. Add --set {missing[0]}=VALUE.")
         with blaming(source):
             return source(**given), list(accepted)
-    if not dataclasses.is_dataclass(source):
+    if not hasattr(source, "__dataclass_fields__"):
         return copy.copy(source), []
     names = [field.name for field in dataclasses.fields(source) if field.init]
     given = {name: _like(name, values[name], getattr(source, name)) for name in values.keys() & names}
@@ -225,7 +225,7 @@ def _overrides(source: Any, kept: dict[str, Any], values: dict[str, Any]) -> dic
     accepted = _arguments(source) if isinstance(source, type) else {}
     required = [name for name, item in accepted.items() if item.default is item.empty]
     overrides = {name: value for name, value in (values | kept).items() if name in required}
-    for names in accepted or getattr(source, "__dataclass_fields__", ()), kept:
+    for names in accepted or getattr(source, "__dataclass_fields__", {}), kept:
         own = plain_parameters(build_problem(source, overrides))
         known = [name for name in names if name in kept and (name in own or name in SETTINGS)]
         overrides |= {name: kept[name] for name in known if own.get(name) != kept[name]}

@@ -5,6 +5,8 @@ from __future__ import annotations
 import math
 from typing import Any
 
+import numpy as np
+
 TYPICAL, SKIPPED = range(2)
 # A gradient counts for at most this many times the recent typical norm. Clipping harder hides the
 # rare large paths that a heavy-tailed problem has to learn from.
@@ -24,7 +26,7 @@ class Adam:
         self.mean, self.square, self._work = (xp.zeros_like(weights) for _ in range(3))
         self.counters = xp.zeros(2)
         self.steps = 0
-        self._largest = math.sqrt(xp.finfo(weights.dtype).max) / 2  # of a gradient whose square can be kept
+        self._largest = math.sqrt(np.finfo(weights.dtype).max) / 2  # of a gradient whose square can be kept
 
     def step(self, gradient: Any, scale: float, rate: float, witness: Any) -> Any:
         """Follow `scale * gradient`, which is overwritten, if it and `witness` are finite. Returns whether so."""

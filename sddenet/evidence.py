@@ -44,7 +44,7 @@ def _curve_reference(run: Run) -> float | None:
     return None
 
 
-def add_evidence(result: Result, run: Run, pause: Callable[[], None]) -> None:
+def add_evidence(result: Result, run: Run, pause: Callable[[], object]) -> None:
     """All ranks call `pause` together, between the long parts."""
     model, settings, policy = run.model, run.settings, result.policy
     paths = 4 if run.device.simulated else settings.test_paths

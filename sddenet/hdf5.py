@@ -5,6 +5,7 @@ from __future__ import annotations
 import io
 import json
 import os
+import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -16,13 +17,14 @@ import numpy as np
 from .files import replacing
 
 FORMAT, VERSION = "sddenet", 1
+_DAMAGE = OSError, LookupError, TypeError, ValueError, AttributeError, RuntimeError, OverflowError, SystemError
 
 
 @contextmanager
 def writing(path: Path, kind: str, overwrite: bool) -> Iterator[h5py.File]:
     """The file is built in memory, because HDF5 does not recover from a failed write."""
     image = io.BytesIO()
-    with h5py.File(image, "w", libver="v108") as file:  # from 1.8 on, headers and attributes have checksums
+    with h5py.File(image, "w", libver=("v110", "v110")) as file:  # which checksums headers and attributes
         file.attrs.update(format=FORMAT, format_version=VERSION, kind=kind)
         yield file
     try:
@@ -72,7 +74,7 @@ def reading(path: str | os.PathLike[str], *kinds: str) -> Iterator[h5py.File]:
             else:
                 _require_self_contained(file, os.fstat(stream.fileno()).st_size)
                 yield file
-    except (OSError, LookupError, TypeError, ValueError, AttributeError, RuntimeError, OverflowError) as error:
+    except _DAMAGE as error:
         refusal = f"is damaged or is not an sddenet results file ({error}). Restore it from a copy, or train again."
     if refusal:
         raise ValueError(f"{path} {refusal}")
@@ -86,11 +88,16 @@ def put_array(group: h5py.Group, name: str, values: Any, *dimensions: str) -> No
 
 
 def put_json(group: h5py.Group, name: str, value: Any) -> None:
-    group.create_dataset(name, data=json.dumps(value), track_times=False)
+    """HDF5 has no checksum for a scalar, so the text carries its own."""
+    text = json.dumps(value).encode()
+    group.create_dataset(name, data=np.bytes_(text), track_times=False).attrs["crc32"] = zlib.crc32(text)
 
 
 def get_json(group: h5py.Group, name: str) -> Any:
-    return json.loads(group[name][()])
+    text = group[name][()]
+    if group[name].attrs.get("crc32") not in (None, zlib.crc32(text)):
+        raise ValueError(f"{name} does not match its checksum")
+    return json.loads(text)
 
 
 def put_attributes(group: h5py.Group, values: dict[str, Any]) -> None:

@@ -157,7 +157,9 @@ def train(
 
         train_finer = None
         if finer is not None:
-            same = {name: record[name] for name in asked} | {"threads": threads, "progress": progress, "mpi": mpi}
-            train_finer = functools.partial(train, finer, run.best.network, device=device, **same)
+            same: dict[str, Any] = {name: record[name] for name in asked}
+            train_finer = functools.partial(
+                train, finer, run.best.network, device=device, threads=threads, progress=progress, mpi=mpi, **same
+            )
         session = Session(run, record, described, interrupts, target if ranks.rank == 0 else None, overwrite or resume)
         return _complete(session, show, callback, checkpoint_every, train_finer)

@@ -21,7 +21,7 @@ class Device(NamedTuple):
     name: str
     threads: int  # of the CPU
     simulated: bool = False
-    index: int = 0
+    index: int = 0  # type: ignore[assignment]
 
 
 def core_count() -> int:
