@@ -12,7 +12,7 @@ import click
 from sddenet.engine.device import DTYPES, core_count
 from sddenet.problems import BUILT_IN
 
-from . import accuracy, gpu, scaling, steps, waiting
+from . import accuracy, gpu, pdes, scaling, steps, waiting
 from .cases import PAPER, Case
 from .rivals import FRAMEWORKS
 
@@ -86,6 +86,24 @@ def accuracy_command(**options: Any) -> None:
 def waiting_command(**options: Any) -> None:
     """Time start-up, compiling and all that is not training."""
     waiting.run(**options)
+
+
+@main.command("pdes")
+@_several("--case", "names", list(pdes.CASES))
+@click.option("--seeds", type=COUNT, default=5)
+@_out("pdes")
+def pdes_command(**options: Any) -> None:
+    """Solve the PDEs with known values, by each method that applies."""
+    pdes.run(**options)
+
+
+@main.command("pde-steps")
+@_out("pde-steps")
+def pde_steps_command(out: Path) -> None:
+    """Time a step of Deep BSDE and of DBDP1 beside JAX."""
+    from . import pde_steps
+
+    pde_steps.run(out)
 
 
 @main.command("gpu")

@@ -1,4 +1,4 @@
-"""train, evaluate, gradcheck and problems."""
+"""train, evaluate, gradcheck, solve and problems."""
 
 from __future__ import annotations
 
@@ -109,12 +109,12 @@ def evaluate(
     from .. import evaluation
     from ..progress import announcing
     from ..ranks import Ranks
-    from ..storage import load
+    from ..storage import load_run
     from . import loading
 
     began, ranks = time.perf_counter(), Ranks(loading.wants_mpi(mpi))
     with ranks.together(), announcing(), _aside():
-        saved = None if file is None else load(file)
+        saved = None if file is None else load_run(file)
         problem = loading.problem_of(saved, spec, loading.parse_assignments(assignments))
         if saved:
             policy, risk = saved.policy, risk or saved.settings["risk"]
@@ -127,7 +127,7 @@ def evaluate(
             raise ValueError(
                 f"{type(problem).__name__} has no known solution with these parameters. Give a results file."
             )
-        reference = load(against).policy if against else "solution" if saved else None
+        reference = load_run(against).policy if against else "solution" if saved else None
         estimate = evaluation.evaluate(
             problem, policy, seed=seed or 0, reference=reference, risk=risk, mpi=bool(mpi), **settings
         )
@@ -163,6 +163,43 @@ def gradcheck(spec: str, assignments: tuple[str, ...], preset: str | None, as_js
 
 
 @click.command()
+@options.problem_options(built_in="hjb, allen-cahn, merton")
+@click.option("--method", metavar="NAME", help="deep-bsde, dbdp1, dbdp2, pwg or multistep. Default: the first to fit.")
+@click.option("--hidden", metavar="SIZES", help="The network's widths, such as 32,32.")
+@click.option("--activation", metavar="NAME", help="relu, tanh, sigmoid or groupsort.")
+@click.option("--iterations", type=COUNT, help="In all for deep-bsde (3000), else for each time step (200).")
+@click.option("--batch-size", type=COUNT, help="Default: 128 for deep-bsde, else 1024.")
+@click.option("--learning-rate", type=float, default=0.01, help="Adam's peak rate. Default: 0.01.")
+@click.option("--dtype", default="float32", metavar="TYPE", help="float32 (default) or float64.")
+@click.option("--seed", type=COUNT, default=0)
+@options.device_options
+@click.option("--out", metavar="FILE.h5", help="The results file. Default: a new one, named after the PDE.")
+@options.force_option
+@options.json_option
+def solve(
+    spec: str, assignments: tuple[str, ...], hidden: str | None, activation: str | None,
+    out: str | None, overwrite: bool, as_json: bool, **settings: Any,
+) -> None:  # fmt: skip
+    """Solve a parabolic PDE, and save the solution."""
+    from ..evaluation import table
+    from ..files import claimed, destination
+    from ..local import solving
+    from ..progress import announcing
+    from . import loading
+
+    with announcing(), _aside():
+        values = loading.parse_assignments(assignments)
+        pde: Any = loading.build_problem(loading.find_problem(spec), values)
+        activation = activation or solving.default_activation(pde, settings["method"])
+        network: Any = loading.build_network(values, "mlp", hidden=hidden, activation=activation)
+        out = out or _free_name(type(pde).__name__.lower())
+        with claimed(destination(out, overwrite)):
+            solution = solving.solve(pde, network=network, **settings)
+            solution.save(out, overwrite=overwrite)
+    _report(as_json, solution.summary() | {"file": out}, table([*solution.rows(), ("saved to", out)]))
+
+
+@click.command()
 @options.problem_options(required=False)
 @options.json_option
 def problems(spec: str | None, assignments: tuple[str, ...], as_json: bool) -> None:
@@ -170,7 +207,6 @@ def problems(spec: str | None, assignments: tuple[str, ...], as_json: bool) -> N
     import inspect
     import textwrap
 
-    from ..problems import BUILT_IN
     from ..provenance import plain_parameters
     from . import loading
 
@@ -178,7 +214,7 @@ def problems(spec: str | None, assignments: tuple[str, ...], as_json: bool) -> N
     values = loading.parse_assignments(assignments)
     if values and not spec:
         raise ValueError("Say with --problem whose parameters --set changes.")
-    for name in [spec] if spec else BUILT_IN:
+    for name in [spec] if spec else loading.NAMED:
         with _aside():
             problem = loading.build_problem(loading.find_problem(name), values)
         listing[name] = {

@@ -17,15 +17,18 @@ from typing import Any
 import numpy as np
 
 from .. import checks
+from ..local import equation
 from ..model import Model
 from ..networks import Network, network_from
-from ..problem import SETTINGS, Problem, parameters
-from ..problems import BUILT_IN
+from ..problem import PDE, SETTINGS, Problem, parameters
+from ..problems import BUILT_IN, PDES
 from ..provenance import UNSAVED, describe, plain_parameters, problem_differences
 from ..ranks import launched_ranks
 from ..result import Result
 from ..tracing.record import blaming
 
+NAMED: dict[str, type] = {**BUILT_IN, **PDES}
+_BASES = Problem, PDE
 POLICY = "policy."
 _EXAMPLES = {
     "float": 0.0,
@@ -93,12 +96,11 @@ def _from_file(path: Path, name: str) -> Any:
     found = {
         key: value
         for key, value in vars(module).items()
-        if isinstance(value, Problem)
-        or (isinstance(value, type) and issubclass(value, Problem) and value is not Problem)
+        if isinstance(value, _BASES) or (isinstance(value, type) and issubclass(value, _BASES) and value not in _BASES)
     }
     own = [key for key, value in found.items() if value.__module__ == spec.name and isinstance(value, type)]
     if not found:
-        raise ValueError(f"{path} defines no subclass of sddenet.Problem.")
+        raise ValueError(f"{path} defines no subclass of sddenet.Problem or sddenet.PDE.")
     if not name and len(own) != 1:
         raise ValueError(f"Say which problem, as in {path}:{next(iter(found))}. The file has {', '.join(found)}.")
     return found[checks.choice(f"problem in {path}:", name or own[0], found)]
@@ -111,7 +113,7 @@ def find_problem(spec: str) -> Any:
     file, _, name = spec.rpartition(":")
     if file.endswith(".py"):
         return _from_file(Path(file).expanduser(), name)
-    return BUILT_IN[checks.choice("problem", spec.strip().lower(), [*BUILT_IN, "FILE.py:Class"])]
+    return NAMED[checks.choice("problem", spec.strip().lower(), [*NAMED, "FILE.py:Class"])]
 
 
 def _like(name: str, value: Any, current: Any) -> Any:
@@ -175,7 +177,8 @@ def build_problem(source: Any, values: dict[str, Any]) -> Problem:
     values = {name: value for name, value in values.items() if not name.startswith(POLICY)}
     problem, accepted = _constructed(source, values)
     kind = type(problem)
-    settable = [name for name in (*parameters(problem), *SETTINGS) if not isinstance(getattr(kind, name, 0), property)]
+    inherited = equation.SETTINGS if isinstance(problem, PDE) else SETTINGS
+    settable = [name for name in (*parameters(problem), *inherited) if not isinstance(getattr(kind, name, 0), property)]
     for name in sorted(values.keys() - accepted):
         checks.choice("parameter", name, list(dict.fromkeys([*accepted, *settable])))
         object.__setattr__(problem, name, _like(name, values[name], getattr(problem, name, None)))

@@ -8,7 +8,7 @@ from typing import Any
 import click
 
 from .. import __version__
-from .commands import evaluate, gradcheck, problems, train
+from .commands import evaluate, gradcheck, problems, solve, train
 from .plot import plot
 from .sweep import sweep
 
@@ -50,7 +50,7 @@ def main() -> None:
     """Neural policies for stochastic control problems with delay."""
 
 
-for _command in train, evaluate, plot, sweep, gradcheck, problems:
+for _command in train, solve, evaluate, plot, sweep, gradcheck, problems:
     main.add_command(_command)
 
 if __name__ == "__main__":

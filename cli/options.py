@@ -34,11 +34,9 @@ def _group(*decorators: Callable[[Any], Any]) -> Callable[[Any], Any]:
     return apply
 
 
-def problem_options(required: bool = True) -> Callable[[Any], Any]:
+def problem_options(required: bool = True, built_in: str = "lq, consumption, portfolio") -> Callable[[Any], Any]:
     return _group(
-        click.option(
-            "--problem", "spec", required=required, metavar="NAME", help="lq, consumption, portfolio, or FILE.py:Class."
-        ),
+        click.option("--problem", "spec", required=required, metavar="NAME", help=f"{built_in}, or FILE.py:Class."),
         click.option(
             "--set",
             "assignments",
@@ -54,7 +52,9 @@ network_options = _group(
     click.option("--hidden", metavar="SIZES", help="Units in the cell, or an MLP's widths, such as 96,96."),
     click.option("--window", metavar="TIME", help="The length of past that an MLP reads."),
     click.option("--inputs", metavar="KIND", help="What the network reads: observed (default), state or noise."),
-    click.option("--activation", metavar="NAME", help="An MLP's: relu (default), tanh, sigmoid or identity."),
+    click.option(
+        "--activation", metavar="NAME", help="An MLP's: relu (default), tanh, sigmoid, identity or groupsort."
+    ),
 )
 risk_option = click.option(
     "--risk", metavar="NAME:VALUE", help="cvar:0.95, entropic:1 or meanvariance:1, in place of the mean."

@@ -12,11 +12,12 @@ from . import options
 
 def _load(path: str, *kinds: str) -> Any:
     from .. import hdf5
-    from ..storage import read_result
+    from ..storage import read_result, read_solution
     from ..sweep_result import read_sweep
 
     with hdf5.reading(path, *kinds) as file:
-        return read_sweep(file) if file.attrs["kind"] == "sweep" else read_result(file)
+        readers: dict[str, Any] = {"run": read_result, "sweep": read_sweep, "solution": read_solution}
+        return readers[file.attrs["kind"]](file)
 
 
 @click.command()
@@ -37,11 +38,11 @@ def _load(path: str, *kinds: str) -> Any:
 @click.option("--out", metavar="FILE", help="A .png, .pdf or .svg file. Default: a PNG named after the first of FILES.")
 @options.force_option
 def plot(files: tuple[str, ...], kind: str | None, names: tuple[str, ...], out: str | None, **settings: Any) -> None:
-    """Draw one run, the training curves of several, or a sweep, from their results FILES alone."""
+    """Draw one run, the training curves of several, a sweep or a PDE's solution, from their FILES alone."""
     from .. import plots
 
     if len(files) == 1:
-        source = _load(files[0], "run", "sweep")
+        source = _load(files[0], "run", "sweep", "solution")
     else:
         stems = [Path(file).stem for file in files]
         labels = stems if len(set(stems)) == len(files) else files

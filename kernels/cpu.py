@@ -64,7 +64,7 @@ def stage_weights(tile: Tile, tape: Tape, backward: bool) -> None:
 @inline
 def finish_frame(tile: Tile, tape: Tape, frame: Rows, s: int) -> None:
     plan = tile.plan
-    for index in range(plan.layer_count):
+    for index in range(plan.product_count):
         layer = layer_at(tile, index)
         if s >= layer.first and (s - layer.first) % GRADIENT_FRAMES == 0:
             left, rows, right, cols = frame[layer.target :], layer.rows, frame[layer.source :], layer.cols

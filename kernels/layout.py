@@ -20,9 +20,9 @@ PLAN = _fields(
     # Sizes. `warm` frames come before time 0; `origin` points of a trajectory lie before it.
     "n m noises steps warm origin history_points "
     # Rows of a frame. The adjoint frame has the same layout. `carry` passes from step to step.
-    "frame_size u noise x driver carry inputs hidden memory raw adjoints "
+    "frame_size u noise x driver carry inputs hidden memory raw adjoints mirror "
     # The network: observed values, those of them that enter the window, and the cell's width.
-    "observed windowed width activation seeded has_cell layer_count weight_count "
+    "observed windowed width activation seeded has_cell layer_count product_count weight_count "
     # Rows of the paths buffer. An adjoint lies `adj_paths` rows after its value.
     "paths_size x_path u_path noise_path adj_paths "
     # Rows of the scratch buffer.

@@ -12,7 +12,7 @@ if not (Path(__file__).parent / "kernels").is_dir():
 
 # Names are imported on first use, so that the command line starts at once.
 _HOMES = {
-    "problem": ["Problem"],
+    "problem": ["Problem", "PDE"],
     "networks": ["LSTM", "GRU", "PeepholeLSTM", "MLP"],
     "policy": ["Policy"],
     "risk": ["CVaR", "Entropic", "MeanVariance"],
@@ -24,11 +24,35 @@ _HOMES = {
     "sweeps": ["sweep"],
     "sweep_result": ["Sweep", "load_sweep"],
     "plots": ["plot"],
+    "local.solving": ["solve"],
+    "local.solution": ["Solution"],
     "divergence": ["DivergenceError"],
 }
 __all__ = [
-    "GRU", "LSTM", "MLP", "CVaR", "DivergenceError", "Entropic", "MeanVariance", "PeepholeLSTM", "Policy", "Problem",
-    "Result", "Sweep", "evaluate", "gradcheck", "load", "load_sweep", "plot", "problems", "simulate", "sweep", "train",
+    "GRU",
+    "LSTM",
+    "MLP",
+    "PDE",
+    "CVaR",
+    "DivergenceError",
+    "Entropic",
+    "MeanVariance",
+    "PeepholeLSTM",
+    "Policy",
+    "Problem",
+    "Result",
+    "Solution",
+    "Sweep",
+    "evaluate",
+    "gradcheck",
+    "load",
+    "load_sweep",
+    "plot",
+    "problems",
+    "simulate",
+    "solve",
+    "sweep",
+    "train",
 ]  # fmt: skip
 
 if TYPE_CHECKING:
@@ -36,10 +60,12 @@ if TYPE_CHECKING:
     from .divergence import DivergenceError
     from .evaluation import evaluate, simulate
     from .gradients import gradcheck
+    from .local.solution import Solution
+    from .local.solving import solve
     from .networks import GRU, LSTM, MLP, PeepholeLSTM
     from .plots import plot
     from .policy import Policy
-    from .problem import Problem
+    from .problem import PDE, Problem
     from .result import Result
     from .risk import CVaR, Entropic, MeanVariance
     from .storage import load

@@ -18,8 +18,8 @@ from .model import Model
 from .networks import Network, network_from
 from .policy import new_policy
 from .problem import SETTINGS, Problem, parameters
+from .settings import resolve
 from .sweep_result import label, shown
-from .training import _resolve
 
 POLICY, TRAIN = "policy.", "train."
 TRAINING = ("iterations", "batch_size", "learning_rate", "dtype", "risk", "preset", "test_paths")
@@ -95,7 +95,7 @@ class Point:
             return _with_values(self.source, values)
         if not callable(self.source):
             raise TypeError(f"Expected a problem, or a function from parameter values to one, not {self.source!r}.")
-        return self.source(**values)  # type: ignore[no-any-return]
+        return self.source(**values)
 
     def network(self) -> Network:
         base = self.policy if isinstance(self.policy, Network) else network_from({"kind": self.policy or "lstm"})
@@ -114,7 +114,7 @@ class Point:
         try:
             model = Model(self.problem())
             model.require_control()
-            network, _, record = _resolve(model.problem, self.network(), self.settings() | {"seed": 0})
+            network, _, record = resolve(model.problem, self.network(), self.settings() | {"seed": 0})
             assert isinstance(network, Network)
             new_policy(model, network, True, np.random.default_rng(0))
             del record["seed"]

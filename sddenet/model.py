@@ -12,7 +12,7 @@ import numpy as np
 from . import checks, limits
 from .checks import Array
 from .past import Term
-from .problem import METHODS, Problem, check_spelling
+from .problem import METHODS, PDE, Problem, SeesNoise, check_spelling
 from .tracing.array import Traced, join, lift
 from .tracing.graph import Graph, Node, constant, signals, unique
 from .tracing.record import Signal, blaming, record
@@ -26,7 +26,7 @@ def _returned(value: Any) -> Any:
     return value
 
 
-def _shaped(value: Any, size: int, what: str) -> Traced:
+def shaped(value: Any, size: int, what: str) -> Traced:
     """A vector of `size`, from one of that size or from a single constant."""
     array = lift(_returned(value))
     if array.size == 1 and array.ndim == 0 and (size == 1 or array.value is not None):
@@ -70,6 +70,7 @@ class Model:
     def __init__(self, problem: Problem) -> None:
         if not isinstance(problem, Problem):
             hint = f" Create one with {problem.__name__}()." if isinstance(problem, type) else ""
+            hint = " A PDE is solved with `sddenet solve` or sd.solve." if isinstance(problem, PDE) else hint
             raise TypeError(f"Expected an instance of a subclass of sddenet.Problem, not {problem!r}.{hint}")
         check_spelling(problem)
         self.problem, self.name = problem, type(problem).__name__
@@ -133,12 +134,18 @@ class Model:
     def _x(self) -> Signal:
         return Signal("x", self.n, self.h, Node("term", self.n, (), STATE), self._kernels)
 
+    def _noise(self) -> Traced:
+        return Traced(Node("input", self.noises, (), "noise"), (self.noises,))
+
     def _record(self, method: Any, finish: Callable[[Any], Any], *, acting: bool = True) -> Node:
         """Trace `method(t, x, u)` over the grid; a policy is not `acting` yet when it is called."""
 
         def call(t: float) -> Any:
             current = Node("input", self.m, (), "u") if acting else None
-            return finish(method(t, self._x(), Signal("u", self.m, self.h, current, self._kernels)))
+            u = Signal("u", self.m, self.h, current, self._kernels)
+            if acting and isinstance(self.problem, SeesNoise):
+                return finish(method(t, self._x(), u, self._noise()))
+            return finish(method(t, self._x(), u))
 
         return record(method, call, self.times[:-1])
 
@@ -158,16 +165,16 @@ class Model:
         problem, one = self.problem, "one number. Add the components up with np.sum"
 
         def shock(value: Any) -> Any:
-            noise = Traced(Node("input", self.noises, (), "noise"), (self.noises,))
-            return noise_shock(lift(_returned(value)), noise, self.n)
+            return noise_shock(lift(_returned(value)), self._noise(), self.n)
 
         vector = f"shape ({self.n},), as state_dim = {self.n}"
-        drift = self._record(problem.drift, lambda v: _shaped(v, self.n, vector))
-        running = self._record(problem.running, lambda v: _shaped(v, 1, one))
+        drift = self._record(problem.drift, lambda v: shaped(v, self.n, vector))
+        running = self._record(problem.running, lambda v: shaped(v, 1, one))
         # The constraint holds from t_1 on, so its first row is never used.
         violation = self._violation(np.maximum(self.times[:-1], self.times[1]))
-        self.step = Graph([running, violation, drift, self._record(problem.diffusion, shock)], f"A step of {self.name}")
-        final = record(problem.terminal, lambda t: _shaped(problem.terminal(self._x()), 1, one), [self.horizon])
+        noisy = constant(np.zeros(self.n)) if isinstance(problem, SeesNoise) else self._record(problem.diffusion, shock)
+        self.step = Graph([running, violation, drift, noisy], f"A step of {self.name}")
+        final = record(problem.terminal, lambda t: shaped(problem.terminal(self._x()), 1, one), [self.horizon])
         self.terminal = Graph([final, self._violation([self.horizon])], f"{self.name}.terminal")
         self.terms = unique([STATE, *self.step.terms, *self.terminal.terms])
         self.observe = None
@@ -185,7 +192,7 @@ class Model:
         key = id(getattr(rule, "__func__", rule)), id(getattr(rule, "__self__", None))
         if key not in self._rules:
             shape = f"shape ({self.m},), as control_dim = {self.m}"
-            control = self._record(rule, lambda v: _shaped(v, self.m, shape), acting=False)
+            control = self._record(rule, lambda v: shaped(v, self.m, shape), acting=False)
             self._rules[key] = Graph([control], "The policy")
             self._kernels[key] = rule  # keeps the ids alive
         return self._rules[key]
@@ -199,7 +206,7 @@ class Model:
         method, shape = self.problem.control_history, f"a number or shape ({self.m},)"
         with blaming(method):
             times = np.arange(-self.control_steps, 0) * self.h
-            return np.array([_shaped(checks.real_array("its result", method(t)), self.m, shape).value for t in times])
+            return np.array([shaped(checks.real_array("its result", method(t)), self.m, shape).value for t in times])
 
     def require_control(self) -> None:
         """Refuse to train if no gradient leads from the objective to the control."""

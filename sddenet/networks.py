@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from typing import Any, ClassVar
 
 from . import checks, limits
-from .kernels.cells.mlp import ACTIVATIONS
+from .kernels import activations
 
 INPUTS = ("observed", "state", "noise")
 OUTPUTS = ("smooth", "relu")
@@ -90,31 +90,45 @@ class PeepholeLSTM(Recurrent):
 
 @dataclass(frozen=True)
 class MLP(Network):
-    """Feedforward layers of the `hidden` widths, on the observations of the last `window`."""
+    """Feedforward layers of the `hidden` widths, on the observations of the last `window`.
+
+    With `lipschitz`, no output changes by more than that times the largest change in an observation.
+    """
 
     hidden: Sequence[int] | None = None
     window: float | None = None
     activation: str = "relu"
+    lipschitz: float | None = None
     kind = "mlp"
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        checks.choice("activation", self.activation, ACTIVATIONS)
+        checks.choice("activation", self.activation, activations.NAMES)
         if self.hidden is not None:
             widths = self.hidden if isinstance(self.hidden, list | tuple) else [self.hidden]
             checks.whole("the number of hidden layers", len(widths), 0, limits.LAYERS)
             object.__setattr__(self, "hidden", tuple(checks.whole("hidden", w, 1, limits.WIDTH) for w in widths))
+        if self.activation == "groupsort" and any(width % 2 for width in self.hidden or ()):
+            raise ValueError(f"GroupSort sorts units in pairs, so the widths must be even, not {self.hidden}.")
+        if self.lipschitz is not None:
+            checks.number("lipschitz", self.lipschitz, 0, strict=True)
         if self.window is not None:
             checks.number("window", self.window, 0)
+
+
+class SlopedMLP(MLP):
+    """An MLP with one output, which it follows with that output's gradient. DBDP2 uses it."""
+
+    kind = "sloped"
 
 
 NETWORKS: dict[str, type[Network]] = {network.kind: network for network in (LSTM, GRU, PeepholeLSTM, MLP)}
 
 
-def network_from(settings: dict[str, Any]) -> Network:
+def network_from(settings: dict[str, Any], kinds: dict[str, type[Network]] = NETWORKS) -> Network:
     """The inverse of `Network.settings`."""
     options = dict(settings)
-    network = NETWORKS[checks.choice("policy", options.pop("kind"), NETWORKS)]
+    network = kinds[checks.choice("policy", options.pop("kind"), kinds)]
     for name in options:
         checks.choice(f"{network.kind} setting", name, [field.name for field in dataclasses.fields(network)])
     return network(**options)

@@ -13,6 +13,7 @@ from matplotlib.axes import Axes
 from matplotlib.lines import Line2D
 from matplotlib.ticker import MaxNLocator
 
+from .local.solution import Solution
 from .result import Result
 from .sweep_result import Sweep, error_bar, label, shown
 
@@ -134,3 +135,23 @@ def swept_value(axes: Axes, sweep: Sweep, x: str, measure: str) -> None:
         axes.set_xscale("log")
     objective = _objective_name([point["settings"] for point in sweep.points])
     _name(axes, x, GAP if measure == "gap" else objective, entries if measure != "gap" and "" not in entries else None)
+
+
+def solution_slices(axes: Axes, solution: Solution, slope: bool) -> None:
+    """The network along the first axis, at three times, over the range that the paths cover then."""
+    facts, network, lines = solution.problem, solution.networks[0], {}
+    for k in sorted({facts["steps"] * share // 10 for share in (3, 6, 9)}):
+        share = k / facts["steps"]
+        centre = np.add(facts["start"], share * (network.centre - facts["start"]))
+        points = centre + np.outer(np.linspace(-2, 2, 101) * share**0.5 / network.spread[0], np.eye(len(centre))[0])
+        at, _ = solution.network_at(share * facts["horizon"], points)
+        values = at.gradient(points)[:, 0] if slope else at.value(points)
+        (lines[f"t = {share * facts['horizon']:.3g}"],) = axes.plot(points[:, 0], values)
+    _name(axes, "x1", "∂u/∂x1" if slope else "value of going on" if facts["obstacle"] else "u", lines)
+
+
+def residuals(axes: Axes, solution: Solution) -> None:
+    steps = len(solution.residuals)
+    axes.plot(np.arange(steps) / steps * solution.problem["horizon"], solution.residuals)
+    axes.set_ylim(bottom=0)
+    _name(axes, "t", "root mean square residual")

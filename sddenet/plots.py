@@ -13,6 +13,7 @@ from matplotlib.figure import Figure
 
 from . import checks, panels
 from .files import destination, replacing
+from .local.solution import Solution
 from .result import Result
 from .sweep_result import MEASURES, Sweep, label
 
@@ -23,6 +24,7 @@ KINDS = {  # and the options that each takes
     "fans": ("names",),
     "distribution": (),
     "sweep": ("x",),
+    "solution": (),
 }
 FORMATS = (".png", ".pdf", ".svg")
 COLUMNS = 5  # also how many states, and how many controls, are shown unless some are named
@@ -109,8 +111,15 @@ def _of_sweep(sweep: Sweep, x: str | None) -> Rows:
     return [[partial(panels.swept_value, sweep=sweep, x=x, measure=name) for name in measures]]
 
 
+def _of_solution(solution: Solution) -> Rows:
+    slope = partial(panels.solution_slices, solution=solution, slope=True)
+    if solution.settings["method"] == "deep-bsde":
+        return [[slope]]
+    return [[partial(slope, slope=False), slope, partial(panels.residuals, solution=solution)]]
+
+
 def plot(
-    source: Result | Sweep | Sequence[Result] | Mapping[str, Result | Sequence[Result]],
+    source: Result | Sweep | Solution | Sequence[Result] | Mapping[str, Result | Sequence[Result]],
     path: str | os.PathLike[str] | None = None, kind: str | None = None, *, x: str | None = None,
     names: Sequence[str] | str | None = None, paths: int | None = None, title: str | None = None,
     overwrite: bool = False,
@@ -122,15 +131,17 @@ def plot(
     names  The states and controls to show. Default: the first five of each.
     paths  How many sample paths to show. Default: 3.
     """
-    groups = _groups(source)
-    if not groups:
+    groups = {} if isinstance(source, Solution) else _groups(source)
+    if isinstance(source, Solution):
+        possible, owner = ["solution"], "a PDE's solution"
+    elif not groups:
         raise ValueError(
             "The sweep has no finished run to plot. Continue it with --resume, or see why its runs diverged."
         )
-    if isinstance(source, Sweep):
+    elif isinstance(source, Sweep):
         possible, owner = ["sweep", "curves"], "a sweep"
     elif isinstance(source, Result):
-        possible, owner = [name for name in KINDS if name != "sweep"], "one run"
+        possible, owner = [name for name in KINDS if name not in ("sweep", "solution")], "one run"
     else:
         possible, owner = ["curves"], "several runs"
     default = "curves" if isinstance(source, Sweep) and not source.grid else possible[0]
@@ -143,7 +154,9 @@ def plot(
     if path is not None and Path(path).suffix.lower() not in FORMATS:
         raise ValueError(f"Cannot tell the format of {path}. End its name with one of {', '.join(FORMATS)}.")
     target = None if path is None else destination(path, overwrite)
-    if kind == "curves":
+    if isinstance(source, Solution):
+        figure = _figure(_of_solution(source))
+    elif kind == "curves":
         figure = _figure(_curves(groups, x))
     elif isinstance(source, Sweep):
         figure = _figure(_of_sweep(source, x))

@@ -14,7 +14,7 @@ from .checks import Array
 from .kernels import controls
 from .kernels.cells import Layer, Shape
 from .model import STATE, Model
-from .networks import MLP, Network, Recurrent
+from .networks import MLP, Network, Recurrent, SlopedMLP
 from .past import Term
 from .tracing.graph import Graph, Node, unique
 
@@ -82,9 +82,8 @@ class Policy:
             linear = shape.carry
         source = shape.carry + inputs - 1 if network.plain and shape.layers else linear
         cols, target = shape.carry + inputs + shape.hidden - source, sum(layer.rows for layer in shape.layers)
-        return shape._replace(
-            layers=[*shape.layers, Layer("output", self.control_dim, cols, source, target, warms_up=False)]
-        )
+        rows = 1 if isinstance(network, SlopedMLP) else self.control_dim
+        return shape._replace(layers=[*shape.layers, Layer("output", rows, cols, source, target, warms_up=False)])
 
     def flat_weights(self) -> Array:
         return np.concatenate([self.weights[layer.name].ravel() for layer in self.shape.layers])

@@ -1,4 +1,4 @@
-"""The base class of every control problem."""
+"""The base classes of control problems and of PDEs."""
 
 from __future__ import annotations
 
@@ -71,11 +71,43 @@ class Problem:
     solution: Any = None  # (t, x, u) -> a known policy's control
 
 
-def parameters(problem: Problem) -> dict[str, Any]:
+class PDE:
+    """u_t + drift·∇u + ½ tr(σσᵀ ∇²u) + driver(t, x, u, σᵀ∇u) = 0, with u(horizon, x) = terminal(x).
+
+    Write the methods in NumPy, for one point x of shape `(dim,)`. With a `hamiltonian`, the equation
+    is u_t + H(t, x, u, ∇u, ∇²u) = 0, and `drift` and `diffusion` only say where it is learned.
+    """
+
+    horizon: float
+    steps: int
+    dim: int = 1
+    start: Any = 0.0  # the point x₀ whose value is wanted
+    exact: Any = None  # u(0, x₀), if it is known
+
+    def drift(self, t: float, x: Any) -> Any:
+        return 0.0
+
+    def diffusion(self, t: float, x: Any) -> Any:
+        """σ: shape `(dim, dim)`, or a vector or a number if it is diagonal."""
+        return 1.0
+
+    def driver(self, t: float, x: Any, y: Any, z: Any) -> Any:
+        return 0.0
+
+    terminal: Any = None  # (x) -> u at the horizon; required
+    obstacle: Any = None  # (t, x) -> what stopping pays, which u never falls below
+    hamiltonian: Any = None  # (t, x, u, gradient, hessian) -> H
+
+
+class SeesNoise(Problem):
+    """For the local methods: `drift` and `running` get the step's noise as a last argument, in place of `diffusion`."""
+
+
+def parameters(problem: Any) -> dict[str, Any]:
     """A problem's public data: its dataclass fields, and the attributes of it and its classes."""
     names = [field.name for field in dataclasses.fields(problem)] if dataclasses.is_dataclass(problem) else []
     for owner in (*reversed(type(problem).__mro__), problem):
-        if owner not in (Problem, object):
+        if owner not in (Problem, PDE, object):
             names += [
                 name
                 for name, value in getattr(owner, "__dict__", {}).items()
@@ -103,16 +135,18 @@ def _is_used(name: str, members: dict[str, Any]) -> bool:
     return any(name in _attributes_read(code) for code in codes if code)
 
 
-def check_spelling(problem: Problem) -> None:
+def check_spelling(
+    problem: object, base: type = Problem, methods: Sequence[str] = METHODS, settings: Sequence[str] = SETTINGS
+) -> None:
     """Refuse a near miss of a member that is left at its default, such as `difusion`, if nothing reads it."""
     own: dict[str, Any] = {}
     for owner in (*type(problem).__mro__, problem):
-        if owner not in (Problem, object):
+        if owner not in (base, object):
             own.update(getattr(owner, "__dict__", {}))
     for name, value in own.items():
-        if name.startswith("_") or hasattr(Problem, name) or name in SETTINGS:
+        if name.startswith("_") or hasattr(base, name) or name in settings:
             continue
-        unset = [known for known in (METHODS if callable(value) else SETTINGS) if known not in own]
+        unset = [known for known in (methods if callable(value) else settings) if known not in own]
         meant = difflib.get_close_matches(name.lower(), unset, n=1, cutoff=0.82)
         meant += [known for known in ("running", "terminal") if known in unset and name.startswith(known)]
         if meant and not _is_used(name, own):

@@ -63,8 +63,9 @@ class Bar:
     def due(self) -> bool:
         return time.monotonic() - self.shown > 0.2
 
-    def show(self, iteration: int, planned: int, objective: float) -> None:
-        self.display.update(self.task, completed=iteration, total=planned, description=f"objective {objective:.6g}")
+    def show(self, iteration: int, planned: int, objective: float | None = None) -> None:
+        label = None if objective is None else f"objective {objective:.6g}"
+        self.display.update(self.task, completed=iteration, total=planned, description=label)
         self.display.refresh()
         self.shown = time.monotonic()
 

@@ -11,7 +11,7 @@ import numpy as np
 from . import __version__
 from .engine import cache
 from .model import Model
-from .problem import Problem, parameters
+from .problem import PDE, Problem, parameters
 from .problems import BUILT_IN
 from .sampling import Sampler
 
@@ -29,7 +29,7 @@ def _plain(value: Any) -> Any:
     )
 
 
-def plain_parameters(problem: Problem) -> dict[str, Any]:
+def plain_parameters(problem: Problem | PDE) -> dict[str, Any]:
     return {name: _plain(value) for name, value in parameters(problem).items()}
 
 

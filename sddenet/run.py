@@ -225,7 +225,8 @@ class Run:
         settled = (self.levelled_off and span.start > FIRST_ROUND) or self.setbacks > SETBACKS
         self.done |= schedule.iterations is None and settled
         if not self.done:
-            self._begin(self.best if self.best.network.plain else self.pilot.restandardise(self.best))
+            fixed = self.best.network.plain or getattr(self.best.network, "lipschitz", None)  # bounds go by the scales
+            self._begin(self.best if fixed else self.pilot.restandardise(self.best))
 
     def _losses(self, policy: Policy, paths: int) -> Any:
         """The very largest penalties are capped, or one path in thousands would decide every comparison."""

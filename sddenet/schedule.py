@@ -48,9 +48,8 @@ class Schedule:
     def rate(self, iteration: int, span: range) -> float:
         if self.steps:
             return next(rate for start, rate in reversed(self.steps) if iteration >= start)
-        done = iteration - span.start
-        peak = self.peak * (FIRST_ROUND / max(len(span), FIRST_ROUND)) ** 0.25
-        return peak * min((done + 1) / min(0.1 * len(span), 100), 1.0) * (1 + math.cos(math.pi * done / len(span))) / 2
+        peak = self.peak * float(FIRST_ROUND / max(len(span), FIRST_ROUND)) ** 0.25
+        return peak * cosine_rate(iteration - span.start, len(span))
 
     def check_every(self, span: range) -> int:
         """Iterations between points of the training curve."""
@@ -59,3 +58,8 @@ class Schedule:
 
 def worthwhile(gain: float, spread: float, effort: int) -> bool:
     return gain > WORTHWHILE * spread * math.sqrt(effort / FIRST_ROUND)
+
+
+def cosine_rate(done: int, length: int) -> float:
+    """The share of the peak rate: a short warm-up, then a cosine decay."""
+    return min((done + 1) / min(0.1 * length, 100), 1.0) * (1 + math.cos(math.pi * done / length)) / 2

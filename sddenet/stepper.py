@@ -10,6 +10,7 @@ from .adam import Adam
 from .engine import new_engine
 from .engine.device import Device
 from .kernels import layout
+from .lipschitz import projection
 from .model import Model
 from .policy import Policy
 from .ranks import ALONE, Ranks
@@ -39,6 +40,8 @@ class Stepper:
         xp, weights = self.engine.xp, self.engine.weights
         self.adam = Adam(xp, weights) if paper else Adam(xp, weights, beta2=0.99, clip=True)
         self.level = self.engine.set_risk(risk.kind, risk.slope, 0.0) if risk else xp.zeros(1)
+        self._project = projection(policy, xp, weights)
+        self._project()
         self.spread = 1.0  # of the cost, which sets the pace of a quantile's level
 
     @property
@@ -55,6 +58,7 @@ class Stepper:
 
     def restore(self, state: dict[str, Any]) -> None:
         """Into a stepper that was made with the state's `current` policy."""
+        self.engine.weights[...] = self.engine.xp.asarray(state["current"].flat_weights())
         for name, array in self._arrays().items():
             array[...] = self.engine.xp.asarray(state[name])
         self.adam.steps, self.spread = state["steps"], state["spread"]
@@ -64,6 +68,7 @@ class Stepper:
         gradient, totals = self.ranks.add(engine, *engine.gradient(self.sampler, self.paths, iteration, self.batch))
         with np.errstate(all="ignore"):
             good = self.adam.step(gradient, 1 / self.batch, rate, totals.sum())
+            self._project()
             if self.risk:
                 move = self.risk.level_step(engine.xp, totals[layout.WEIGHT] / self.batch, self.spread)
                 self.level += engine.xp.where(good, move, 0.0)

@@ -12,11 +12,12 @@ import numpy as np
 from . import hdf5
 from .evaluation import Comparison, Estimate
 from .files import destination
+from .local.equation import Equation
+from .local.solution import Solution
 from .model import Model
-from .networks import network_from
+from .networks import MLP, NETWORKS, SlopedMLP, network_from
 from .past import Term
 from .policy import Policy
-from .problem import Problem
 from .result import Result
 
 _POLICY_ARRAYS = {
@@ -32,6 +33,7 @@ _KEYS = {  # that readers rely on
     "problem": "name built_in parameters maximize state_names control_names fingerprint",
     "settings": "seed batch_size dtype risk preset iterations learning_rate network test_paths device half_step",
 }
+_SOLUTION_DOCUMENTS = ("problem", "settings", "versions")
 _SAMPLE_AXES = {
     "t": ("time",),
     "x": ("path", "time", "state"),
@@ -67,10 +69,10 @@ def _read_term(group: h5py.Group) -> Term:
     return term
 
 
-def _read_policy(group: h5py.Group) -> Policy:
+def _read_policy(group: h5py.Group, kinds: dict[str, Any] = NETWORKS) -> Policy:
     terms = [_read_term(group["terms"][str(i)]) for i in range(len(group["terms"]))] if "terms" in group else None
     arrays = {name: group[name][()] for name in _POLICY_ARRAYS}
-    network, weights = network_from(hdf5.get_json(group, "network")), hdf5.get_arrays(group["weights"])
+    network, weights = network_from(hdf5.get_json(group, "network"), kinds), hdf5.get_arrays(group["weights"])
     policy = Policy(network=network, terms=terms, weights=weights, **hdf5.get_attributes(group), **arrays)
     # Kernels trust these sizes, so a file's word is not taken for them.
     sizes = {"control": policy.control_dim, "observation": len(policy.centre)}
@@ -142,19 +144,50 @@ def read_result(group: h5py.Group) -> Result:
     )
 
 
-def save(result: Result, path: str | os.PathLike[str], overwrite: bool) -> None:
-    with hdf5.writing(destination(path, overwrite), "run", overwrite) as file:
-        write_result(file, result)
+def write_solution(group: h5py.Group, solution: Solution) -> None:
+    """The networks differ only in their weights."""
+    hdf5.put_attributes(group, {"value": solution.value, "seconds": solution.seconds})
+    for name in _SOLUTION_DOCUMENTS:
+        hdf5.put_json(group, name, getattr(solution, name))
+    _write_policy(group.create_group("network"), solution.networks[0])
+    stacked = np.stack([network.flat_weights() for network in solution.networks])
+    hdf5.put_array(group, "weights", stacked, "step", "weight")
+    hdf5.put_array(group, "residuals", solution.residuals, "step")
 
 
-def load(path: str | os.PathLike[str], problem: Problem | None = None) -> Result:
-    """A saved result. Nothing that the file names is imported or run.
+def read_solution(group: h5py.Group) -> Solution:
+    first, facts = _read_policy(group["network"], {"mlp": MLP, "sloped": SlopedMLP}), hdf5.get_attributes(group)
+    networks = [first.with_weights(weights) for weights in group["weights"][()]]
+    documents = {name: hdf5.get_json(group, name) for name in _SOLUTION_DOCUMENTS}
+    return Solution(facts["value"], networks, group["residuals"][()], seconds=facts["seconds"], **documents)
 
-    Pass the `problem` to have the policy checked against it, and to give a controller its `observe`.
-    """
+
+def save(result: Result | Solution, path: str | os.PathLike[str], overwrite: bool) -> None:
+    with hdf5.writing(
+        destination(path, overwrite), "run" if isinstance(result, Result) else "solution", overwrite
+    ) as file:
+        if isinstance(result, Result):
+            write_result(file, result)
+        else:
+            write_solution(file, result)
+
+
+def load_run(path: str | os.PathLike[str]) -> Result:
     with hdf5.reading(path, "run") as file:
-        result = read_result(file)
-    if problem is not None:
+        return read_result(file)
+
+
+def load(path: str | os.PathLike[str], problem: Any = None) -> Any:
+    """A saved Result, or a PDE's Solution. Nothing that the file names is imported or run.
+
+    Pass the `problem` to have the policy checked against it, and to give a controller its `observe`,
+    or a solution its obstacle.
+    """
+    with hdf5.reading(path, "run", "solution") as file:
+        result = read_result(file) if file.attrs["kind"] == "run" else read_solution(file)
+    if isinstance(result, Solution):
+        result.pde = problem and Equation(problem).pde
+    elif problem is not None:
         result.policy.observation(Model(problem))
         result.policy = dataclasses.replace(result.policy, problem=problem)
     return result

@@ -28,10 +28,9 @@ from .risk import Risk
 from .run import Run
 from .session import Session
 from .settings import require_room, resolve, resolve_saved
-from .storage import load
+from .storage import load_run
 
 log = logging.getLogger("sddenet")
-_resolve = resolve
 
 
 def _refuse_changes(out: object, changes: list[str]) -> None:
@@ -125,7 +124,7 @@ def train(
         elif out is None:
             raise ValueError("To resume, name the run's file with --out (out= in Python).")
         else:
-            saved = ranks.on_first(lambda: load(out))
+            saved = ranks.on_first(lambda: load_run(out))
             start, settings, changes = resolve_saved(saved, problem, policy, asked)
             _refuse_changes(out, changes)
             record, began = dict(saved.settings), began - saved.seconds

@@ -9,6 +9,7 @@ import sddenet as sd
 from sddenet.engine import new_engine
 from sddenet.engine.device import Device
 from sddenet.model import Model
+from sddenet.networks import SlopedMLP
 from sddenet.policy import new_policy
 from sddenet.sampling import Sampler
 
@@ -58,11 +59,20 @@ class OwnNoise(Everything):
         return [x[0] * x[1], u.lag(0.1)]
 
 
+class Sloped(OwnNoise):
+    """Its two controls are a network's output and that output's slope in the one observation."""
+
+    def observe(self, t, x, u):
+        return x[0] * x[1]
+
+
 CASES = {
     "lstm": (Everything, sd.LSTM(3), None),
     "plain lstm": (Everything, sd.LSTM(5, inputs="state", plain=True, output="relu"), sd.CVaR(0.5)),
     "gru": (OwnNoise, sd.GRU(3), sd.Entropic(0.1)),
     "peephole": (Everything, sd.PeepholeLSTM(3, inputs="noise"), None),
+    "groupsort": (Everything, sd.MLP((4, 2), activation="groupsort"), None),
+    "sloped": (Sloped, SlopedMLP((5, 3), 0.0, "tanh"), None),
     "mlp": (Everything, sd.MLP((9, 3), window=0.2, activation="tanh"), sd.MeanVariance(0.1)),
 }
 

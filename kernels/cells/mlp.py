@@ -9,19 +9,12 @@ from typing import Any
 
 import numpy as np
 
+from .. import activations
+from ..activations import GROUPSORT, activate, chain
 from ..dense import dense_adjoint, dense_forward
-from ..elementary import sigmoid, tanh
 from ..layout import Tile, layer_at
-from ..primitives import Real, Rows, features, inline, sync, where
+from ..primitives import Rows, features, inline, sync
 from . import Layer, Shape
-
-RELU, TANH, SIGMOID, IDENTITY = range(4)
-ACTIVATIONS: dict[str, Any] = {
-    "relu": lambda z: np.maximum(z, 0),
-    "tanh": np.tanh,
-    "sigmoid": lambda z: 0.5 + 0.5 * np.tanh(0.5 * z),
-    "identity": lambda z: z,
-}
 
 
 def shape(widths: Sequence[int], inputs: int, carry: int) -> Shape:
@@ -35,25 +28,7 @@ def shape(widths: Sequence[int], inputs: int, carry: int) -> Shape:
 
 
 @inline
-def _activate(kind: int, z: Real) -> Real:
-    if kind == RELU:
-        return where(z < 0.0, 0.0, z)
-    if kind == TANH:
-        return tanh(z)
-    return sigmoid(z) if kind == SIGMOID else z
-
-
-@inline
-def _activate_adjoint(kind: int, y: Real, adj_y: Real) -> Real:
-    if kind == RELU:
-        return where(y > 0.0, adj_y, 0.0)
-    if kind == TANH:
-        return adj_y * (1.0 - y * y)
-    return adj_y * y * (1.0 - y) if kind == SIGMOID else adj_y
-
-
-@inline
-def _output_row(tile: Tile, index: int) -> int:
+def output_row(tile: Tile, index: int) -> int:
     return tile.plan.hidden if index + 2 == tile.plan.layer_count else layer_at(tile, index + 1).source
 
 
@@ -64,11 +39,11 @@ def forward(tile: Tile, frame: Rows, following: Rows, acting: bool) -> None:
     for j in features(plan.inputs - plan.carry):
         window[j] = newer[j]
     for index in range(plan.layer_count - 1 if acting else 0):
-        layer, out = layer_at(tile, index), frame[_output_row(tile, index) :]
-        dense_forward(tile, layer, frame, out)
+        layer, out = layer_at(tile, index), frame[output_row(tile, index) :]
+        z = frame[layer.target :] if kind == GROUPSORT else out  # a sort cannot be undone from its output
+        dense_forward(tile, layer, frame, z)
         sync()
-        for j in features(layer.rows):
-            out[j] = _activate(kind, out[j])
+        activate(kind, out, z, layer.rows)
         for j in features(1 if index + 2 < plan.layer_count else 0):
             out[layer.rows + j] = 1.0
         sync()
@@ -81,12 +56,12 @@ def adjoint(tile: Tile, frame: Rows, adj: Rows, acting: bool) -> None:
     plan, kind = tile.plan, tile.plan.activation
     index = plan.layer_count - 2 if acting else -1
     while index >= 0:
-        layer, row = layer_at(tile, index), _output_row(tile, index)
+        layer, row = layer_at(tile, index), output_row(tile, index)
         out, adj_out, adj_z = frame[row:], adj[row:], frame[layer.target :]
-        for j in features(layer.rows):
-            adj_z[j] = _activate_adjoint(kind, out[j], adj_out[j])
-            adj_out[j] = 0.0
+        chain(kind, adj_z, out, adj_z, adj_out, layer.rows)
         sync()
+        for j in features(layer.rows):
+            adj_out[j] = 0.0
         dense_adjoint(tile, layer, frame, adj)
         sync()
         index -= 1
@@ -104,6 +79,6 @@ def adjoint(tile: Tile, frame: Rows, adj: Rows, acting: bool) -> None:
 def reference(weights: dict[str, Any], activation: str, inputs: Any) -> Any:
     hidden = np.zeros(0)
     for index in range(len(weights) - 1):
-        hidden = ACTIVATIONS[activation](weights[f"hidden{index}"] @ inputs)
+        hidden = activations.reference(activation, weights[f"hidden{index}"] @ inputs)
         inputs = np.append(hidden, 1.0)
     return hidden

@@ -103,7 +103,7 @@ class CpuEngine(Engine):
 
         self._ints, self.reals = plan.pack()
         self.weights = plan.policy.flat_weights().astype(self.dtype)
-        self._board = np.zeros(ORDER_START + len(ORDER.names), np.int64)
+        self._board = np.zeros(ORDER_START + ORDER.itemsize // 8, np.int64)
         self._order = self._board[ORDER_START:].view(ORDER)[0]
         self._buffers: dict[str, Array] = {}
         self._compile()
@@ -117,7 +117,7 @@ class CpuEngine(Engine):
         self._helpers: list[Future[None] | None] = [None] * (self._shares - 1)
 
     def _lay_out_gradient(self) -> tuple[int, Array]:
-        """Rows of a share's gradient, and where in it each weight's lies."""
+        """Rows of a share's gradient, and where in it each weight's lies, once for each use of it."""
         size, index, width = 0, [np.zeros(0, int)], self.width
         for layer in self.plan.layers:
             rows, cols = layer["rows"], layer["cols"]
@@ -129,7 +129,7 @@ class CpuEngine(Engine):
                 i, j, rows, cols = (j, i, cols, rows) if flipped else (i, j, rows, cols)
                 index.append(((size + j // width * rows + i) * width + j % width).ravel())
                 size += math.ceil(cols / width) * rows
-        return size, np.concatenate(index)
+        return size, np.concatenate(index).reshape(1 + ("mirror" in self.plan.fields), -1)
 
     def _compile(self) -> None:
         shape = self.dtype.name, self.width
@@ -188,7 +188,7 @@ class CpuEngine(Engine):
         return self._results
 
     def _gradient(self) -> Array:
-        return self._gradients.sum(axis=0).take(self._gradient_index)
+        return functools.reduce(np.add, self._gradients.sum(axis=0).take(self._gradient_index))
 
     def _recorded(self, count: int) -> tuple[Array, Array]:
         f = self.plan.fields

@@ -94,7 +94,7 @@ class CudaEngine(Engine):
             self.weights, self._transposed = self._both[:count], self._both[count:-1]
             places = [
                 layer["weights"] + np.arange(layer["rows"] * layer["cols"]).reshape(layer["rows"], -1).T
-                for layer in plan.layers
+                for layer in plan.layers[: f["layer_count"]]
             ]
             self._transpose = xp.asarray(np.concatenate([np.zeros(0, int), *(part.ravel() for part in places)]))
             self._sum = xp.zeros(count, self.dtype)
@@ -164,14 +164,14 @@ class CudaEngine(Engine):
 
     def _add_gradient(self, fresh: bool) -> None:
         """One product per layer, over all frames and paths on the tape."""
-        for layer in self.plan.layers:
+        for index, layer in enumerate(self.plan.layers):
             rows, cols, frames = layer["rows"], layer["cols"], self._tape[:, layer["first"] :]
             outputs, inputs = (
                 frames[layer["target"] :][:rows].reshape(rows, -1),
                 frames[layer["source"] :][:cols].reshape(cols, -1),
             )
             total = self._sum[layer["weights"] :][: rows * cols].reshape(rows, cols)
-            if fresh:
+            if fresh and index < self.plan.fields["layer_count"]:
                 self.xp.matmul(outputs, inputs.T, out=total)
             else:
                 total += outputs @ inputs.T

@@ -8,10 +8,9 @@ from typing import Any
 import numpy as np
 
 from ..checks import Array
-from ..kernels import layout
-from ..kernels.cells.mlp import ACTIVATIONS
+from ..kernels import activations, layout
 from ..model import Model
-from ..networks import MLP
+from ..networks import MLP, SlopedMLP
 from ..past import FOREVER, Term
 from ..policy import Policy, constant_policy
 from ..tracing.emit import Emitted, emit
@@ -100,11 +99,16 @@ class Plan:
             )
             count += layer.rows * layer.cols
         f["raw"] = self.layers[-1]["target"] if is_network else f["inputs"]
-        f["frame_size"] = f["adjoints"] + sum(layer["rows"] for layer in self.layers)
+        f["frame_size"] = f["raw"] + model.m if is_network else f["adjoints"]
         f.update(layer_count=len(self.layers), weight_count=count)
+        if isinstance(network, SlopedMLP):
+            f["mirror"] = shift = f["frame_size"] - f["inputs"]
+            f["frame_size"] += shift + max(layer["rows"] for layer in self.layers)
+            self.layers += [one | {end: one[end] + shift for end in ("source", "target")} for one in self.layers]
+        f["product_count"] = len(self.layers)
         f.update(seeded=policy.seeded, windowed=policy.windowed, width=shape.hidden)
         f["has_cell"] = int(shape.carry + shape.hidden > 0)
-        f["activation"] = list(ACTIVATIONS).index(network.activation) if isinstance(network, MLP) else 0
+        f["activation"] = activations.NAMES.index(network.activation) if isinstance(network, MLP) else 0
         self.cell = network.kind if f["has_cell"] else None
 
     def _row_of(self, node: Node) -> int:

@@ -75,12 +75,16 @@ def blaming(method: Any) -> Iterator[None]:
         with np.errstate(all="ignore"):  # as in the unused branch of a `where`
             yield
     except Exception as error:
+        if hasattr(error, "blamed"):  # by a method that this one called
+            raise
         place, text = _location(method, error)
         hidden = error.__cause__ if "with a sequence" in str(error) else None  # NumPy wraps our own message
         cause = hidden or error
         message = str(cause) if isinstance(cause, ValueError | TypeError) else f"{type(cause).__name__}: {cause}"
         kind = TypeError if isinstance(cause, TypeError | AttributeError) else ValueError
-        raise kind(f"{place}: {message}" + (f"\n    {text}" if text else "")) from error
+        report: Any = kind(f"{place}: {message}" + (f"\n    {text}" if text else ""))
+        report.blamed = True
+        raise report from error
 
 
 def _numbers(node: Node) -> Any:
