@@ -215,8 +215,8 @@ class Run:
         if np.isfinite(before).all() and np.isfinite(losses).all():
             gain, error = mean_and_error(before - losses, self.watch.sampler.paired)
             spread, worse = self._spread(losses), gain < -2 * error
-            # A large error means that the policy is still moving, whatever the gain appears to be.
-            self.levelled_off = not worthwhile((-gain if worse else max(gain, 0)) + error, spread, effort)
+            # The next round may bring half as much. A large error means that the policy is still moving.
+            self.levelled_off = not worthwhile((-gain if worse else max(gain, 0) / 2) + error, spread, effort)
             log.debug("Round to %d: gain %.3g, spread %.3g, error %.3g", self.iteration, gain, spread, error)
         else:
             self.levelled_off, worse = False, bool(np.isfinite(before).all())

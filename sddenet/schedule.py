@@ -14,7 +14,7 @@ FIRST_ROUND = 250
 ROUNDS = 7
 LONGEST_ROUND = 2000
 PEAK_RATE = 0.02  # of the first round; it falls with the fourth root of a round's length
-# A round is worth another if it gains this share of the spread of the paths' costs, times the
+# Another round is run if it promises this share of the spread of the paths' costs, times the
 # square root of its effort over the first round's: a costly round has to earn more.
 WORTHWHILE = 1.5e-4
 

@@ -14,6 +14,7 @@ from typing import Any
 
 from . import checks, provenance
 from .divergence import DivergenceError
+from .driver import Driver
 from .engine.cpu import single_threaded_blas
 from .engine.device import choose_device
 from .evidence import add_evidence, with_half_step
@@ -26,7 +27,6 @@ from .ranks import Ranks
 from .result import Result
 from .risk import Risk
 from .run import Run
-from .session import Session
 from .settings import require_room, resolve, resolve_saved
 from .storage import load_run
 
@@ -52,27 +52,27 @@ def _add_half_step(result: Result, train_finer: Callable[[], Result]) -> None:
 
 
 def _complete(
-    session: Session, show: bool, callback: Callable[[Progress], Any] | None, checkpoint_every: float,
+    driver: Driver, show: bool, callback: Callable[[Progress], Any] | None, checkpoint_every: float,
     train_finer: Callable[[], Result] | None,
 ) -> Result:  # fmt: skip
-    run = session.run
-    run.ranks.on_first(lambda: session.save(session.result()).finished)
+    run = driver.run
+    run.ranks.on_first(lambda: driver.save(driver.result()).finished)
     try:
         with progress_bar(run.iteration) if show else contextlib.nullcontext() as bar:
-            session.loop(bar, callback, checkpoint_every)
-        result = session.result()
-        add_evidence(result, run, session.pause)
+            driver.loop(bar, callback, checkpoint_every)
+        result = driver.result()
+        add_evidence(result, run, driver.pause)
         if run.done and train_finer:
-            session.save_checkpoint(result)
+            driver.save_checkpoint(result)
             _add_half_step(result, train_finer)
     except (Stop, KeyboardInterrupt) as interrupt:
-        return session.stopped(interrupt)
+        return driver.stopped(interrupt)
     except Exception as error:
-        session.failed(error)
+        driver.failed(error)
         raise
     if run.done:
         result.finished, result.checkpoint = True, None
-    return session.save(result)
+    return driver.save(result)
 
 
 def train(
@@ -160,5 +160,5 @@ def train(
             train_finer = functools.partial(
                 train, finer, run.best.network, device=device, threads=threads, progress=progress, mpi=mpi, **same
             )
-        session = Session(run, record, described, interrupts, target if ranks.rank == 0 else None, overwrite or resume)
-        return _complete(session, show, callback, checkpoint_every, train_finer)
+        driver = Driver(run, record, described, interrupts, target if ranks.rank == 0 else None, overwrite or resume)
+        return _complete(driver, show, callback, checkpoint_every, train_finer)

@@ -20,7 +20,7 @@ from .settings import Record
 
 
 @dataclass
-class Session:
+class Driver:
     run: Run
     record: Record
     problem: dict[str, Any]  # as `provenance.describe` gives it
