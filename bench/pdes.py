@@ -26,7 +26,7 @@ class AllenCahn100(AllenCahn):
 CASES: dict[str, tuple[Callable[[], sd.PDE], Sequence[str]]] = {
     "hjb-100": (HJB, ["deep-bsde"]),
     "allen-cahn": (AllenCahn100, ["deep-bsde"]),
-    "hjb-10": (lambda: HJB(10), DBDP),
+    "hjb-10": (lambda: HJB(10), ["deep-bsde", *DBDP]),
     "bounded-1": (lambda: EXAMPLES["Bounded"](1, horizon=2.0, steps=240), DBDP),
     "bounded-10": (lambda: EXAMPLES["Bounded"](10), DBDP),
     "bounded-50": (lambda: EXAMPLES["Bounded"](50), DBDP),

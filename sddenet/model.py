@@ -211,10 +211,10 @@ class Model:
     def require_control(self) -> None:
         """Refuse to train if no gradient leads from the objective to the control."""
         running, violation, drift, shock = self.step.outputs
-        scored = signals([running, self.terminal.outputs[0], *([violation] if self.penalty else [])])
-        if "u" not in scored and not ("x" in scored and "u" in signals([drift, shock])):
+        scored = signals([running, self.terminal.outputs[0], *([violation] if self.penalty else [])], self.steps)
+        if "u" not in scored and not ("x" in scored and "u" in signals([drift, shock], self.steps)):
             raise ValueError(
                 f"No control affects the objective of {self.name}, so there is nothing to train. "
                 "Use u in `running`, or in `drift` or `diffusion` with x in `running` or `terminal`. "
-                "Comparisons and np.sign pass no gradient."
+                "Comparisons and np.sign pass no gradient, and neither does a lag as long as the horizon."
             )

@@ -79,8 +79,8 @@ def test_the_hessian_enters_a_hamiltonian(method):
 
 
 def test_deep_bsde_has_the_nonlinear_term():
-    pde = HJB(10)  # without it, the value is 4.7% higher
-    assert solve(pde).value == pytest.approx(pde.exact, rel=5e-3)
+    pde = HJB(100)  # without it, the value is 0.22% higher
+    assert solve(pde).value == pytest.approx(pde.exact, rel=1e-3)
 
 
 def test_merton():

@@ -84,14 +84,16 @@ def smooth_args(node: Node) -> list[Node]:
     return [arg for i, arg in enumerate(node.args) if rule is None or rule.adjoints[i]]
 
 
-def signals(outputs: Iterable[Node]) -> set[str]:
-    """Which of "x" and "u" a gradient can reach from the outputs."""
+def signals(outputs: Iterable[Node], steps: int) -> set[str]:
+    """Which of "x" and "u" a gradient can reach from the outputs. A lag of `steps` or more reads only the history."""
     reached, found = set(outputs), set()
     for node in reversed(ordered(reached)):
         if node in reached:
             reached.update(smooth_args(node))
-            if node.op in ("term", "input"):
-                found.add(node.detail.signal if node.op == "term" else node.detail)
+            if node.op == "input":
+                found.add(node.detail)
+            elif node.op == "term" and (node.detail.kind != "lag" or node.detail.steps < steps):
+                found.add(node.detail.signal)
     return found & {"x", "u"}
 
 
