@@ -105,7 +105,8 @@ class Simulation:
 def plus_minus(value: float, error: float) -> str:
     """With as many digits as the error warrants."""
     digits = 1 - math.floor(math.log10(error)) if error > 1e-9 * abs(value) else 99
-    return f"{value:.{digits}f} ± {error:.{digits}f}" if 0 <= digits <= 9 else f"{value:.8g} ± {error:.2g}"
+    digits = max(digits, 0) if digits > -9 else 99
+    return f"{value:.{digits}f} ± {error:.{digits}f}" if digits <= 9 else f"{value:.8g} ± {error:.2g}"
 
 
 def table(rows: list[tuple[str, str]]) -> str:
