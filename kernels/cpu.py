@@ -1,6 +1,6 @@
 """The CPU target: a thread owns a tile, whose paths are SIMD lanes, and works on the tape itself."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from .layout import GRADIENT_FRAMES, Tile, layer_at
 from .primitives import Rows, block_rows, inline, multiply, routine, scalars, tile_width, transpose
@@ -28,6 +28,14 @@ def product(out: Rows, a: Rows, a_row: int, a_col: int, b: Rows, rows: int, dept
             i += most
 
 
+@inline
+def dense(out: Rows, tile: Tile, layer: Any, transposed: bool, b: Rows, keep: bool) -> None:
+    if transposed:
+        product(out, tile.weights[layer.weights :], 1, layer.cols, b, layer.cols, layer.rows, keep)
+    else:
+        product(out, tile.weights[layer.weights :], layer.cols, 1, b, layer.rows, layer.cols, keep)
+
+
 @routine
 def _add_outer_products(
     out: Rows, left: Rows, rows: int, right: Rows, cols: int, frames: int, stride: int, panel: Rows
@@ -52,13 +60,8 @@ def frame_at(tile: Tile, tape: Tape, s: int) -> Rows:
 
 
 @inline
-def save_frame(tile: Tile, tape: Tape, frame: Rows, s: int) -> None:
-    pass
-
-
-@inline
-def stage_weights(tile: Tile, tape: Tape, backward: bool) -> None:
-    pass
+def next_frame(tile: Tile, tape: Tape, s: int) -> Rows:
+    return frame_at(tile, tape, s + 1)
 
 
 @inline

@@ -7,7 +7,7 @@ control known at t_k, so that both are read in the same way.
 from typing import Any
 
 from .layout import LAG, MATRIX, MEMORY, TERM, TERM_SIZE, Tile
-from .primitives import Rows, features, inline, like, record
+from .primitives import Rows, features, inline, like, record, sync, unrolled
 from .target import product
 
 
@@ -20,62 +20,76 @@ def _term(tile: Tile, index: int, k: int) -> tuple[Any, int, Rows]:
 
 
 @inline
-def delays_forward(tile: Tile, previous: Rows, frame: Rows, k: int) -> None:
-    """Put the terms of step k in `frame`. Once started, a memory costs O(1):
+def _term_forward(tile: Tile, index: int, previous: Rows, frame: Rows, k: int) -> None:
+    """Once started, a memory costs O(1):
 
     Y_k = c0 Y_{k-1} + c1 S_k + c2 S_{k-1} + c3 S_{k-lag} + c4 S_{k-lag-1}
     """
-    for index in range(tile.plan.term_count):
-        term, now, weights = _term(tile, index, k)
-        out, width = frame[term.target :], term.width
-        oldest = tile.paths[now - term.lag * width :]
+    term, now, weights = _term(tile, index, k)
+    out, width = frame[term.target :], term.width
+    oldest = tile.paths[now - term.lag * width :]
+    if term.kind == LAG:
+        for i in features(width):
+            out[i] = oldest[i]
+    elif term.kind == MATRIX:
+        depth = (term.lag + 1) * width
+        product(out, weights, depth, 1, oldest, term.size, depth, False)
+    elif term.kind == MEMORY and k > term.start:
+        c, latest = tile.reals[term.recursion :], tile.paths[now:]
+        for i in features(width):
+            change = c[1] * latest[i] + c[2] * latest[i - width] + c[3] * oldest[i] + c[4] * oldest[i - width]
+            out[i] = c[0] * previous[term.target + i] + change
+    else:
+        for i in features(width):
+            total = like(weights[0], 0.0)
+            for j in range(term.lag + 1):
+                total += weights[j] * oldest[j * width + i]
+            out[i] = total
+
+
+@inline
+def _term_adjoint(tile: Tile, index: int, adj: Rows, k: int) -> None:
+    """Component i of a trajectory always falls to the same thread, so terms do not race."""
+    term, now, weights = _term(tile, index, k)
+    adj_out, width = adj[term.target :], term.width
+    latest = tile.paths[tile.plan.adj_paths + now :]
+    oldest = latest[-term.lag * width :]
+    for i in features(width):
+        if term.kind == MATRIX:
+            for j in range(term.lag + 1):
+                for r in range(term.size):
+                    oldest[j * width + i] += weights[(r * (term.lag + 1) + j) * width + i] * adj_out[r]
+            continue
+        seed = adj_out[i]
+        adj_out[i] = 0.0
         if term.kind == LAG:
-            for i in features(width):
-                out[i] = oldest[i]
-        elif term.kind == MATRIX:
-            depth = (term.lag + 1) * width
-            product(out, weights, depth, 1, oldest, term.size, depth, False)
-        elif term.kind == MEMORY and k > term.start:
-            c, latest = tile.reals[term.recursion :], tile.paths[now:]
-            for i in features(width):
-                change = c[1] * latest[i] + c[2] * latest[i - width] + c[3] * oldest[i] + c[4] * oldest[i - width]
-                out[i] = c[0] * previous[term.target + i] + change
+            oldest[i] += seed
+        elif term.kind == MEMORY:
+            c = tile.reals[term.recursion :]
+            adj_out[i] = c[0] * seed
+            latest[i] += c[1] * seed
+            latest[i - width] += c[2] * seed
+            oldest[i] += c[3] * seed
+            oldest[i - width] += c[4] * seed
         else:
-            for i in features(width):
-                total = like(weights[0], 0.0)
-                for j in range(term.lag + 1):
-                    total += weights[j] * oldest[j * width + i]
-                out[i] = total
+            for j in range(max(term.lag + 1 - k, 0), term.lag + 1):  # the history needs none
+                oldest[j * width + i] += weights[j] * seed
+
+
+@inline
+def delays_forward(tile: Tile, previous: Rows, frame: Rows, k: int) -> None:
+    """Put the terms of step k in `frame`."""
+    for index in unrolled(tile.plan.term_count):
+        _term_forward(tile, index, previous, frame, k)
 
 
 @inline
 def delays_adjoint(tile: Tile, adj: Rows, k: int) -> None:
-    """Move the terms' adjoints at step k onto the trajectories; a memory keeps Y_{k-1}'s.
-
-    Component i of a trajectory always falls to the same thread, so terms do not race.
-    """
-    for index in range(tile.plan.term_count):
-        term, now, weights = _term(tile, index, k)
-        adj_out, width = adj[term.target :], term.width
-        latest = tile.paths[tile.plan.adj_paths + now :]
-        oldest = latest[-term.lag * width :]
-        for i in features(width):
-            if term.kind == MATRIX:
-                for j in range(term.lag + 1):
-                    for r in range(term.size):
-                        oldest[j * width + i] += weights[(r * (term.lag + 1) + j) * width + i] * adj_out[r]
-                continue
-            seed = adj_out[i]
-            adj_out[i] = 0.0
-            if term.kind == LAG:
-                oldest[i] += seed
-            elif term.kind == MEMORY:
-                c = tile.reals[term.recursion :]
-                adj_out[i] = c[0] * seed
-                latest[i] += c[1] * seed
-                latest[i - width] += c[2] * seed
-                oldest[i] += c[3] * seed
-                oldest[i - width] += c[4] * seed
-            else:
-                for j in range(max(term.lag + 1 - k, 0), term.lag + 1):  # the history needs none
-                    oldest[j * width + i] += weights[j] * seed
+    """Move the terms' adjoints at step k onto the trajectories; a memory keeps Y_{k-1}'s."""
+    for index in unrolled(tile.plan.term_count):
+        _term_adjoint(tile, index, adj, k)
+    sync()
+    for index in unrolled(tile.plan.term_count):  # every thread had to read these before they go
+        term = _term(tile, index, k)[0]
+        for i in features(term.size if term.kind == MATRIX else 0):
+            adj[term.target + i] = 0.0

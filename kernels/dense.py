@@ -4,13 +4,12 @@ from typing import Any
 
 from .layout import Tile
 from .primitives import Rows, inline
-from .target import product
+from .target import dense
 
 
 @inline
 def dense_forward(tile: Tile, layer: Any, frame: Rows, out: Rows) -> None:
-    weights = tile.weights[layer.forward :]
-    product(out, weights, layer.row_stride, layer.col_stride, frame[layer.source :], layer.rows, layer.cols, False)
+    dense(out, tile, layer, False, frame[layer.source :], False)
 
 
 @inline
@@ -19,5 +18,4 @@ def dense_adjoint(tile: Tile, layer: Any, frame: Rows, adj: Rows) -> None:
 
     That stays on the tape, from which the target forms the weights' gradient.
     """
-    weights = tile.weights[layer.weights :]
-    product(adj[layer.source :], weights, 1, layer.cols, frame[layer.target :], layer.cols, layer.rows, True)
+    dense(adj[layer.source :], tile, layer, True, frame[layer.target :], True)

@@ -5,7 +5,7 @@ The platform's versions work on one number at a time. These keep NaN, and overfl
 
 import math
 
-from .primitives import Real, exponent, horner, inline, is_single, like, rint, two_to, where
+from .primitives import Real, exponent, horner, inline, is_single, like, quotient, rint, two_to, where
 
 INF, NAN = math.inf, math.nan
 LN2_HIGH = 0.693359375  # nine bits, so that its product with an exponent is exact
@@ -51,7 +51,7 @@ def log(x: Real) -> Real:
     y = x * two_to(shift)
     n = exponent(y * 1.4142135623730951)
     m = y * two_to(-n)
-    s = (m - 1.0) / (m + 1.0)
+    s = quotient(m - 1.0, m + 1.0)
     series = horner(s * s, LOG_SINGLE) if is_single(x) else horner(s * s, LOG_DOUBLE)
     n = n - shift
     y = s * series + n * LN2_LOW + n * LN2_HIGH
@@ -75,7 +75,7 @@ def power(x: Real, y: Real) -> Real:
 def tanh(x: Real) -> Real:
     if is_single(x):
         x = clip(x, like(x, -9.0), like(x, 9.0))
-        return x * horner(x * x, TANH_TOP) / horner(x * x, TANH_BOTTOM)
+        return quotient(x * horner(x * x, TANH_TOP), horner(x * x, TANH_BOTTOM))
     grown = expm1(2.0 * where(x > 20.0, 20.0, x))
     return grown / (grown + 2.0)
 

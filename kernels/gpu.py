@@ -1,94 +1,113 @@
-"""The CUDA target: a block owns a tile and keeps two frames, and if they fit the weights, on chip.
+"""The CUDA target: a block owns a tile, and works on one frame that stays on chip.
 
-The tape in device memory is written once and read once. The host forms the weights' gradient from
-it afterwards, with one large product per layer.
+The tape in device memory is ordered [frame, tile, row, path], so a frame goes there and back as one
+straight copy. A second kernel forms the weights' gradient from it.
 """
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from .layout import Tile
 from .primitives import (
-    GROUP,
     Rows,
+    all_paths,
+    copy_four,
     features,
     inline,
     multiply,
-    path_group,
+    prefetch,
     sync,
     thread_count,
     thread_index,
     tile_width,
 )
+from .warps import BAND, STRIP, warp_count, warp_index, warp_multiply
 
-THREAD_ROWS = 4  # with GROUP paths, 16 sums per thread for 5 loads
+THREAD_ROWS = 4
+LINE = 32  # numbers in a line of the cache, in float32
 
 
 class Tape(NamedTuple):
-    frames: Rows  # this thread's path in the [row, frame, path] array, whatever its order in memory
-    row_stride: int
-    frame_stride: int
-    kept: int  # rows of a frame to keep
-    weights: Rows  # in device memory: as stored, then with every matrix transposed
-    staged: bool  # whether `tile.weights` is a copy on chip
+    block: Any
+    frames: Rows  # this tile's part of the first frame that is kept
+    stride: int  # from one frame to the next
+    wanted: bool
 
 
 @inline
 def product(out: Rows, a: Rows, a_row: int, a_col: int, b: Rows, rows: int, depth: int, keep: bool) -> None:
-    """Each thread takes a group of paths and, if there is enough work for all, several rows.
-
-    Neighbouring threads take neighbouring rows, so that with a_row = 1 their loads coalesce.
-    """
-    groups = (tile_width(out) + GROUP - 1) // GROUP
-    first, lane, lanes = thread_index() % groups * GROUP, thread_index() // groups, thread_count() // groups
-    out, b = path_group(out, first), path_group(b, first)
-    blocked = rows // THREAD_ROWS if rows > lanes else 0
-    i = lane
-    while i < blocked:
+    """A thread takes several rows at once if there is enough work for all."""
+    blocked = rows // THREAD_ROWS if rows * tile_width(out) > 2 * thread_count() else 0
+    for i in features(blocked):
         multiply(out[i:], blocked, a[i * a_row :], blocked * a_row, a_col, b, THREAD_ROWS, depth, 1, 0, keep)
-        i += lanes
-    i = blocked * THREAD_ROWS + lanes - 1 - lane  # the rest, from the least busy threads up
-    if blocked == 0:
-        i = lane
-    while i < rows:
-        multiply(out[i:], 1, a[i * a_row :], a_row, a_col, b, 1, depth, 1, 0, keep)
-        i += lanes
+    for i in features(rows - blocked * THREAD_ROWS):
+        row = blocked * THREAD_ROWS + i
+        multiply(out[row:], 1, a[row * a_row :], a_row, a_col, b, 1, depth, 1, 0, keep)
+
+
+@inline
+def dense(out: Rows, tile: Tile, layer: Any, transposed: bool, b: Rows, keep: bool) -> None:
+    rows, depth, start, bands = layer.rows, layer.cols, layer.packed, layer.bands
+    if transposed:
+        rows, depth, start, bands = layer.cols, layer.rows, layer.packed_back, layer.bands_back
+    padded, turn = (depth + STRIP - 1) // STRIP * STRIP, 0
+    while turn < rows:
+        row = turn + warp_index() * bands * BAND
+        if row < rows:
+            packed = tile.weights[start + row * padded :]
+            warp_multiply(all_paths(out[row:]), packed, all_paths(b), rows - row, depth, bands, keep)
+        turn += warp_count() * bands * BAND
+
+
+@inline
+def copy_tile(target: Rows, source: Rows, start: int, stop: int) -> None:
+    """At least the numbers from `start` to `stop`. Each address always falls to the same thread."""
+    size, own = 4 * thread_count(), 4 * thread_index()
+    for turn in range(start // size, (stop + size - 1) // size):
+        at = turn * size + own
+        if (turn * size >= start or at + 4 > start) and (turn * size + size <= stop or at < stop):
+            copy_four(target[at:], source[at:])
 
 
 @inline
 def frame_at(tile: Tile, tape: Tape, s: int) -> Rows:
-    return tile.scratch[tile.plan.ring + (s & 1) * tile.plan.frame_size :]
+    return tile.scratch[tape.block.frame :]
 
 
 @inline
-def _store(tape: Tape, frame: Rows, s: int, first: int) -> None:
-    for i in features(tape.kept - first):
-        tape.frames[s * tape.frame_stride + (first + i) * tape.row_stride] = frame[first + i]
+def next_frame(tile: Tile, tape: Tape, s: int) -> Rows:
+    """The adjoint's rows, which the forward pass has no other use for."""
+    return tile.scratch[tile.plan.adj :]
 
 
 @inline
-def save_frame(tile: Tile, tape: Tape, frame: Rows, s: int) -> None:
-    _store(tape, frame, s, 0)
+def _taped(tile: Tile, tape: Tape, s: int) -> Rows:
+    return tape.frames[(s - tile.plan.first_frame) * tape.stride :]
+
+
+@inline
+def advance_frame(tile: Tile, tape: Tape, s: int) -> Rows:
+    frame = frame_at(tile, tape, s)
+    sync()
+    if tape.wanted and s >= tile.plan.first_frame:
+        copy_tile(_taped(tile, tape, s), all_paths(frame), 0, tape.block.kept * tile_width(frame))
+    copy_tile(all_paths(frame), all_paths(next_frame(tile, tape, s)), 0, tile.plan.adjoints * tile_width(frame))
+    sync()
+    return frame
 
 
 @inline
 def restore_frame(tile: Tile, tape: Tape, s: int) -> Rows:
     frame = frame_at(tile, tape, s)
-    for i in features(tape.kept):
-        frame[i] = tape.frames[s * tape.frame_stride + i * tape.row_stride]
+    count, earlier = tape.block.kept * tile_width(frame), _taped(tile, tape, max(s - 1, tile.plan.first_frame))
+    copy_tile(all_paths(frame), _taped(tile, tape, s), 0, count)
+    for turn in range((count - 1) // (LINE * thread_count()) + 1):
+        at = (turn * thread_count() + thread_index()) * LINE
+        if at < count:
+            prefetch(earlier[at:])
     return frame
 
 
 @inline
-def stage_weights(tile: Tile, tape: Tape, backward: bool) -> None:
-    if tape.staged:
-        count = tile.plan.weight_count
-        i = thread_index()
-        while i < count:
-            tile.weights[i] = tape.weights[i if backward else count + i]
-            i += thread_count()
-    sync()
-
-
-@inline
 def finish_frame(tile: Tile, tape: Tape, frame: Rows, s: int) -> None:
-    _store(tape, frame, s, tile.plan.adjoints)
+    width = tile_width(frame)
+    copy_tile(_taped(tile, tape, s), all_paths(frame), tile.plan.adjoints * width, tape.block.kept * width)

@@ -21,6 +21,8 @@ PLAN = _fields(
     "n m noises steps warm origin history_points "
     # Rows of a frame. The adjoint frame has the same layout. `carry` passes from step to step.
     "frame_size u noise x driver carry inputs hidden memory raw adjoints mirror "
+    # The adjoint ends at this frame, as no weight has a part in earlier ones.
+    "first_frame "
     # The network: observed values, those of them that enter the window, and the cell's width.
     "observed windowed width activation seeded has_cell layer_count product_count weight_count "
     # Rows of the paths buffer. An adjoint lies `adj_paths` rows after its value.
@@ -28,7 +30,7 @@ PLAN = _fields(
     # Rows of the scratch buffer.
     "scratch_size adj out work ring "
     # Offsets into the integers.
-    "term_count terms layers maps observe step terminal "
+    "term_count terms layers maps observe step terminal block "
     # Offsets into the reals.
     "numbers times centre spread bounds past_controls"
 )
@@ -41,9 +43,18 @@ GRAPH = _fields("table table_stride fixed indices")
 TERM = _fields("kind path width target size lag weights weights_stride last_row recursion start")
 LAG, MEMORY, WEIGHTED, MATRIX = range(4)
 
-# frame[target:] = W @ frame[source:], for the frames from `first` on. `forward` locates W as the
-# target likes it for that product. The gradient is stored transposed if `flipped`.
-LAYER = _fields("rows cols source target first weights forward row_stride col_stride gradient flipped")
+# On a GPU: the rows of scratch where the frame and the results lie, and the rows of a frame on the
+# tape. Then where in shared memory each buffer lies, or -1 if it stays in device memory.
+BLOCK = _fields("frame results kept training reals_count scratch_at paths_at reals_at")
+
+# frame[target:] = W @ frame[source:], for the frames from `first` on.
+LAYER = _fields(
+    "rows cols source target first weights "
+    # On the CPU: the gradient, which is stored transposed if `flipped`.
+    "gradient flipped "
+    # On a GPU: the packed W and its transpose, and how many of their bands a warp takes at once.
+    "packed packed_back bands bands_back"
+)
 LAYER_SIZE, TERM_SIZE = len(LAYER.names), len(TERM.names)
 
 STEP_SIZE, NOISE_SCALE, SIGN, PENALTY, RISK_SLOPE, RISK_LEVEL = range(6)  # reals at `plan.numbers`

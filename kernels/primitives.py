@@ -81,6 +81,11 @@ def features(count: int) -> range:
     return range(thread.y, count, thread.height)
 
 
+def unrolled(count: int) -> range:
+    """`range(count)`, over parts of the plan. A GPU's compiler knows the plan, and writes out each turn."""
+    return range(count)
+
+
 def sync() -> None:
     """Wait until the tile's other threads have finished their reads and writes."""
     thread.barrier()
@@ -88,7 +93,7 @@ def sync() -> None:
 
 def tile_width(rows: Rows) -> int:
     """Paths in a tile, a compile-time constant."""
-    return rows.stride
+    return int(thread.width)
 
 
 def path_in_tile(rows: Rows) -> Word:
@@ -110,18 +115,14 @@ def multiply(
     out: Rows, out_row: int, a: Rows, a_row: int, a_col: int, b: Rows, rows: int, depth: int,
     segments: int, a_jump: int, keep: bool,
 ) -> None:  # fmt: skip
-    """The register-blocked core of every matrix product, for a few rows and a group of paths.
+    """The register-blocked core of a matrix product, for a few rows.
 
     out[r * out_row] (+)= Σ_s Σ_k a[s * a_jump + r * a_row + k * a_col] * b[s * depth + k]
     """
-    for p in range(min(GROUP, out.stride)):
-        source, target = Rows(b.data, b.offset + p, b.stride), Rows(out.data, out.offset + p, out.stride)
-        for r in range(rows):
-            target[r * out_row] = (target[r * out_row] if keep else 0) + sum(
-                a[s * a_jump + r * a_row + k * a_col] * source[s * depth + k]
-                for s in range(segments)
-                for k in range(depth)
-            )
+    for r in range(rows):
+        out[r * out_row] = (out[r * out_row] if keep else 0) + sum(
+            a[s * a_jump + r * a_row + k * a_col] * b[s * depth + k] for s in range(segments) for k in range(depth)
+        )
 
 
 # Arithmetic
@@ -148,6 +149,11 @@ def horner(x: Real, coefficients: tuple[float, ...]) -> Real:
     for coefficient in coefficients[-2::-1]:
         total = total * x + coefficient
     return total
+
+
+def quotient(a: Real, b: Real) -> Real:
+    """a / b to two units in the last place, for a b of ordinary size."""
+    return a / b
 
 
 def sqrt(x: Real) -> Real:
@@ -188,8 +194,6 @@ erf, erfc = _library(math.erf), _library(math.erfc)
 
 # GPU only
 
-GROUP = 4  # paths whose products one thread holds in registers: one 16-byte load in float32
-
 
 def thread_index() -> int:
     """This thread's place in its block, with paths running fastest."""
@@ -204,19 +208,29 @@ def block_index() -> int:
     return thread.block
 
 
-def own_path(rows: Rows) -> Rows:
-    """From a tile's first path to this thread's."""
-    return Rows(rows.data, rows.offset + thread.x, rows.stride)
-
-
-def path_group(rows: Rows, first: int) -> Rows:
-    """From this thread's path to the group that starts at path `first`, for `multiply`."""
-    return Rows(rows.data, rows.offset - thread.x + first, rows.stride)
-
-
 def on_chip(rows: Rows, offset: int) -> Rows:
     """The block's shared memory from element `offset` on, with the stride of `rows`."""
     return Rows(thread.shared, offset, rows.stride)
+
+
+def own_path(start: Rows) -> Rows:
+    """This thread's rows of the tile that lies at `start`."""
+    return Rows(start.data, start.offset + thread.x, thread.width)
+
+
+def all_paths(rows: Rows) -> Rows:
+    """The reverse of `own_path`."""
+    return Rows(rows.data, rows.offset - thread.x)
+
+
+def copy_four(target: Rows, source: Rows) -> None:
+    """Four numbers at once, between addresses that are multiples of four."""
+    for i in range(4):
+        target[i] = source[i]
+
+
+def prefetch(numbers: Rows) -> None:
+    """Start to bring a line of device memory into the cache."""
 
 
 # CPU only: the simulator never reaches these.

@@ -18,15 +18,12 @@ from .delays import delays_adjoint, delays_forward
 from .dense import dense_adjoint, dense_forward
 from .layout import (
     GRAPH,
-    MATRIX,
     OBJECTIVE,
     PENALTY,
     RISK_LEVEL,
     RISK_SLOPE,
     SIGN,
     STEP_SIZE,
-    TERM,
-    TERM_SIZE,
     VIOLATION,
     WEIGHT,
     Job,
@@ -36,7 +33,7 @@ from .layout import (
 from .noise import load_history, load_noise
 from .primitives import Rows, features, inline, like, path_in_tile, record, sync, where
 from .risk import path_weight
-from .target import finish_frame, frame_at, restore_frame, save_frame, stage_weights
+from .target import advance_frame, finish_frame, frame_at, next_frame, restore_frame
 
 Function = Callable[..., None]
 
@@ -69,7 +66,7 @@ def _first_frame(tile: Tile, frame: Rows) -> None:
     plan = tile.plan
     _clear(frame, plan.frame_size)
     sync()
-    delays_forward(tile, frame, frame, -plan.warm)
+    _past_forward(tile, frame, frame, -plan.warm)
     for i in features(plan.seeded):  # the paper starts a cell from the oldest state
         oldest = tile.paths[plan.x_path + (plan.origin - plan.warm - 1) * plan.n + i]
         frame[plan.carry + i] = oldest
@@ -80,14 +77,15 @@ def _first_frame(tile: Tile, frame: Rows) -> None:
 
 
 @inline
-def _drive(tile: Tile, previous: Rows, frame: Rows, k: int) -> None:
-    """The inputs of an open-loop policy: X up to time 0, and the sum of the noise so far."""
+def _past_forward(tile: Tile, previous: Rows, frame: Rows, k: int) -> None:
+    """The delay terms, and the inputs of an open-loop policy: X up to time 0, and the sum of the noise so far."""
     plan = tile.plan
-    for i in features(plan.n):
+    delays_forward(tile, previous, frame, k)
+    for i in features(plan.n if plan.driver else 0):
         frame[plan.driver + i] = tile.paths[plan.x_path + (plan.origin + min(k, 0)) * plan.n + i]
-    for i in features(plan.noises):
+    for i in features(plan.noises if plan.driver else 0):
         row = plan.driver + plan.n + i
-        frame[row] = previous[row] + previous[plan.noise + i] if k > 0 else like(frame[plan.x], 0.0)
+        frame[row] = previous[row] + previous[plan.noise + i] if k > 0 else like(tile.reals[0], 0.0)
 
 
 @inline
@@ -159,27 +157,12 @@ def _euler_adjoint(tile: Tile, adj: Rows, share: Any, k: int) -> None:
 
 
 @inline
-def _terms_adjoint(tile: Tile, adj: Rows, k: int) -> None:
-    delays_adjoint(tile, adj, k)
-    sync()
-    for index in range(tile.plan.term_count):  # every thread had to read these before they go
-        term = record(tile.ints[tile.plan.terms + index * TERM_SIZE :], TERM)
-        if term.kind == MATRIX:
-            _clear(adj[term.target :], term.size)
-
-
-@inline
 def _forward(tile: Tile, tape: Any, observe: Function, cell: Function, step: Function, terminal: Function) -> None:
     plan = tile.plan
-    stage_weights(tile, tape, False)
     frame = frame_at(tile, tape, 0)
     _first_frame(tile, frame)
-    previous = frame
     for s in range(plan.warm + plan.steps):
-        k, following = s - plan.warm, frame_at(tile, tape, s + 1)
-        if plan.driver:
-            _drive(tile, previous, frame, k)
-            sync()
+        k, following = s - plan.warm, next_frame(tile, tape, s)
         _run(observe, tile, plan.observe, frame, k, False)
         _inputs_forward(tile, frame, s)
         if plan.has_cell:
@@ -192,10 +175,8 @@ def _forward(tile: Tile, tape: Any, observe: Function, cell: Function, step: Fun
             sync()
             _run(step, tile, plan.step, frame, k, False)
             _euler_forward(tile, frame, k)
-        delays_forward(tile, frame, following, k + 1)
-        save_frame(tile, tape, frame, s)
-        sync()
-        previous, frame = frame, following
+        _past_forward(tile, frame, following, k + 1)
+        frame = advance_frame(tile, tape, s)
     _run(terminal, tile, plan.terminal, frame, 0, False)
     _score(tile, 1.0, True)
     for _ in features(1):  # a state stays non-finite once it is, even if the objective hides that
@@ -211,14 +192,14 @@ def _backward(
     _clear(adj, plan.out - plan.adj)
     _clear(tile.paths[plan.adj_paths :], plan.paths_size - plan.adj_paths)
     _score_adjoint(tile, 1.0, share, True)
-    stage_weights(tile, tape, True)
+    sync()
     _run(terminal, tile, plan.terminal, frame_at(tile, tape, plan.warm + plan.steps), 0, True)
     s = plan.warm + plan.steps - 1
-    while s >= 0:
+    while s >= plan.first_frame:
         k, frame = s - plan.warm, restore_frame(tile, tape, s)
         _clear(adj[plan.inputs :], plan.memory - plan.inputs)
         if k >= 0:
-            _terms_adjoint(tile, adj, k + 1)
+            delays_adjoint(tile, adj, k + 1)
             _euler_adjoint(tile, adj, share, k)
         sync()
         if k >= 0:

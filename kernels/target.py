@@ -1,13 +1,15 @@
-"""The few operations that differ between the CPU and a GPU.
+"""The few operations that differ between the CPU and a GPU. Barriers are the caller's business, unless stated.
 
 product(out, a, a_row, a_col, b, rows, depth, keep)
-    out[i] (+)= Σ_k a[i * a_row + k * a_col] * b[k]. Barriers are the caller's business.
-frame_at(tile, tape, s)
-    The working copy of frame s. Frames s and s + 1 can be used together.
-save_frame(tile, tape, frame, s), restore_frame(tile, tape, s)
-    Put a finished frame on the tape, and fetch it for the adjoint.
-stage_weights(tile, tape, backward)
-    Make the weights ready for one direction of the time loop.
+    out[i] (+)= Σ_k a[i * a_row + k * a_col] * b[k].
+dense(out, tile, layer, transposed, b, keep)
+    The same, for a layer's weights or their transpose.
+frame_at(tile, tape, s), next_frame(tile, tape, s)
+    The working copy of frame s, and where to write the rows that it hands on to frame s + 1.
+advance_frame(tile, tape, s)
+    Between two barriers, put frame s on the tape. Returns frame s + 1.
+restore_frame(tile, tape, s)
+    Fetch frame s for the adjoint.
 finish_frame(tile, tape, frame, s)
     Account for the weights' gradient from a frame whose adjoint is done.
 """
@@ -16,8 +18,9 @@ from . import cpu, gpu
 from .primitives import per_target
 
 product = per_target(cpu.product, gpu.product)
+dense = per_target(cpu.dense, gpu.dense)
 frame_at = per_target(cpu.frame_at, gpu.frame_at)
-save_frame = per_target(cpu.save_frame, gpu.save_frame)
+next_frame = per_target(cpu.next_frame, gpu.next_frame)
+advance_frame = per_target(cpu.next_frame, gpu.advance_frame)
 restore_frame = per_target(cpu.frame_at, gpu.restore_frame)
-stage_weights = per_target(cpu.stage_weights, gpu.stage_weights)
 finish_frame = per_target(cpu.finish_frame, gpu.finish_frame)

@@ -12,7 +12,7 @@ if not (Path(__file__).parent / "kernels").is_dir():
 
 # Names are imported on first use, so that the command line starts at once.
 _HOMES = {
-    "problem": ["Problem", "PDE"],
+    "problem": ["Problem", "PDE", "thread_safe"],
     "networks": ["LSTM", "GRU", "PeepholeLSTM", "MLP"],
     "policy": ["Policy"],
     "risk": ["CVaR", "Entropic", "MeanVariance"],
@@ -52,6 +52,7 @@ __all__ = [
     "simulate",
     "solve",
     "sweep",
+    "thread_safe",
     "train",
 ]  # fmt: skip
 
@@ -65,7 +66,7 @@ if TYPE_CHECKING:
     from .networks import GRU, LSTM, MLP, PeepholeLSTM
     from .plots import plot
     from .policy import Policy
-    from .problem import PDE, Problem
+    from .problem import PDE, Problem, thread_safe
     from .result import Result
     from .risk import CVaR, Entropic, MeanVariance
     from .storage import load

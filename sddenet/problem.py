@@ -7,9 +7,9 @@ import difflib
 import dis
 import inspect
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from types import CodeType
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 
@@ -18,6 +18,13 @@ from .checks import Array
 METHODS = "drift diffusion running terminal history control_history noise constraint observe solution".split()
 SETTINGS = "horizon steps state_dim control_dim noise_dim maximize history_length control_bounds penalty".split()
 GENERATED = "__repr__", "__eq__", "__hash__"  # a dataclass's, which read every field
+Method = TypeVar("Method", bound=Callable[..., Any])
+
+
+def thread_safe(method: Method) -> Method:
+    """Mark a `history` or `noise` method that changes nothing but its `rng`, so that many threads may feed a GPU."""
+    method.thread_safe = True  # type: ignore[attr-defined]
+    return method
 
 
 class Problem:

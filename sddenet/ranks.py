@@ -63,16 +63,15 @@ class Ranks:
         first, last = (min(2 * (pairs * rank // self.size), paths) for rank in (self.rank, self.rank + 1))
         return range(first, last)
 
-    def add(self, engine: Any, gradient: Any, totals: Any) -> tuple[Any, Any]:
-        """Both arrays summed over the ranks, through the host, in one message."""
+    def add(self, engine: Any, gradient: Any, totals: Any) -> None:
+        """Sum both arrays over the ranks, in place: through the host, in one message."""
         if self.size == 1:
-            return gradient, totals
+            return
         own = np.concatenate([engine.to_host(gradient), engine.to_host(totals)], dtype=float)
         summed = np.empty_like(own)
         self.comm.Allreduce(own, summed)
         with np.errstate(over="ignore"):
-            gradient = summed[: len(gradient)].astype(gradient.dtype)
-        return engine.xp.asarray(gradient), engine.xp.asarray(summed[len(gradient) :])
+            gradient[...], totals[...] = map(engine.xp.asarray, np.split(summed, [len(gradient)]))
 
     def largest(self, *values: int) -> tuple[int, ...]:
         """The largest of each value over the ranks, for decisions that all must take together."""

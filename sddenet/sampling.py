@@ -8,7 +8,10 @@ from __future__ import annotations
 
 import hashlib
 import struct
-from collections.abc import Callable
+import threading
+from collections.abc import Callable, Iterator
+from concurrent.futures import Executor, Future
+from contextlib import contextmanager, nullcontext
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -21,6 +24,7 @@ from .tracing.record import blaming
 
 BLOCK_VALUES = 2**17  # numbers in a block: enough to make the cost of a call vanish
 Draw = Callable[[np.random.Generator, int], Array]
+_drawing = threading.RLock()
 
 
 def _digest(*key: Any) -> bytes:
@@ -67,31 +71,76 @@ def shaped_noise(name: str, value: Any, paths: int, model: Model) -> Array:
     return array.reshape(shape)
 
 
-class _Blocks:
-    """An endless numbered sequence of draws, of which the latest block is kept."""
+class Supply(NamedTuple):
+    """How an engine that is faster than NumPy gets its blocks: drawn ahead on other threads, and sent to it there."""
 
-    def __init__(self, draw: Draw, shape: tuple[int, int], key: Any, dtype: Any) -> None:
-        self.draw, self.key, self.dtype = draw, key, dtype
+    xp: Any
+    send: Callable[[Array], Any]
+    one_thread: Executor
+    all_threads: Executor  # for methods that are marked as thread-safe
+    ahead: int  # blocks, at most
+
+
+class _Blocks:
+    """An endless numbered sequence of draws, of which only the latest block and those to come are kept."""
+
+    def __init__(self, method: Any, draw: Draw, shape: tuple[int, int], key: Any, dtype: Any) -> None:
+        self.draw, self.key, self.dtype, self.safe = draw, key, dtype, getattr(method, "thread_safe", False)
         self.size = 2 ** int(np.clip(np.log2(BLOCK_VALUES / (shape[0] * shape[1])), 4, 11))
         while self.size in shape:  # so that a result's axes cannot be mistaken for each other
             self.size += 1
         self.latest: tuple[int, Array] | None = None
+        self.sent: dict[int, Future[Any]] = {}
+        self.used = 0
 
-    def block(self, index: int) -> Array:
+    def _drawn(self, index: int) -> Array:
+        return np.ascontiguousarray(self.draw(generator(*self.key, index), self.size), self.dtype)
+
+    def _block(self, index: int) -> Array:
         if self.latest is None or self.latest[0] != index:
-            self.latest = index, np.ascontiguousarray(self.draw(generator(*self.key, index), self.size), self.dtype)
+            self.latest = index, self._drawn(index)
         return self.latest[1]
 
-    def take(self, start: int, count: int) -> Array:
+    def _supplied(self, blocks: range, supply: Supply) -> list[Any]:
+        """The lead grows with use, so that a short job wastes little."""
+        if any(index not in self.sent for index in blocks) or min(self.sent) != blocks.start:
+            pool = supply.all_threads if self.safe else supply.one_thread
+            wanted = range(blocks.start, blocks.stop + min(self.used, max(supply.ahead, len(blocks))))
+            self.used, before = self.used + len(blocks), self.sent
+            self.sent = {
+                index: before.pop(index, None) or pool.submit(lambda i: supply.send(self._drawn(i)), index)
+                for index in wanted
+            }
+            for unwanted in before.values():
+                unwanted.cancel()
+        return [self.sent[index].result() for index in blocks]
+
+    def take(self, start: int, count: int, supply: Supply | None) -> Any:
         blocks = range(start // self.size, (start + count - 1) // self.size + 1)
-        parts = [self.block(b)[max(start - b * self.size, 0) : start + count - b * self.size] for b in blocks]
-        return parts[0] if len(parts) == 1 else np.concatenate(parts)
+        whole = self._supplied(blocks, supply) if supply else map(self._block, blocks)
+        parts = [
+            block[max(start - index * self.size, 0) : start + count - index * self.size]
+            for index, block in zip(blocks, whole, strict=True)
+        ]
+        return parts[0] if len(parts) == 1 else (supply.xp if supply else np).concatenate(parts)
+
+
+@contextmanager
+def _calling(method: Any) -> Iterator[None]:
+    """Unless it is marked as thread-safe, a method may keep state, and so runs on one thread at a time."""
+    with nullcontext() if getattr(method, "thread_safe", False) else _drawing, blaming(method):
+        yield
 
 
 def _draw_history(model: Model, rng: np.random.Generator, paths: int) -> Array:
     method, times = model.problem.history, np.arange(-model.history_steps, 1) * model.h
-    with blaming(method):
+    with _calling(method):
         return shaped_history("the history", method(times, rng, paths), paths, len(times), model.n)
+
+
+def _draw_noise(model: Model, rng: np.random.Generator, paths: int) -> Array:
+    with _calling(model.problem.noise):
+        return shaped_noise("the noise", model.problem.noise(rng, paths), paths, model)
 
 
 def fixed_history(model: Model) -> Array | None:
@@ -118,26 +167,21 @@ class Sampler:
         history = fixed_history(model) if history is None else history
         self.history = None if history is None else np.ascontiguousarray(history, dtype)
         self.noise = noise
-        points = model.history_steps + 1
-        self._histories = _Blocks(partial(_draw_history, model), (points, model.n), (*self.key, "history"), dtype)
-        self._noises = _Blocks(self._draw_noise, (model.steps, model.noises), (*self.key, "noise"), dtype)
+        problem, shapes = model.problem, ((model.history_steps + 1, model.n), (model.steps, model.noises))
+        self._histories = _Blocks(problem.history, partial(_draw_history, model), shapes[0], (*self.key, "history"), dtype)
+        self._noises = _Blocks(problem.noise, partial(_draw_noise, model), shapes[1], (*self.key, "noise"), dtype)
 
-    def _draw_noise(self, rng: np.random.Generator, paths: int) -> Array:
-        method = self.model.problem.noise
-        with blaming(method):
-            return shaped_noise("the noise", method(rng, paths), paths, self.model)
-
-    def draws(self, first: int, count: int, iteration: int = 0, batch: int = 0) -> Draws:
+    def draws(self, first: int, count: int, iteration: int = 0, batch: int = 0, supply: Supply | None = None) -> Draws:
         """Paths `first` to `first + count` of an iteration, in a run of `batch` paths for each."""
         shift, history, noise = int(self.paired), self.history, self.noise
         if history is None:
             start = iteration * ((batch + shift) >> shift) + (first >> shift)
-            history = self._histories.take(start, (count + shift) >> shift)
+            history = self._histories.take(start, (count + shift) >> shift, supply)
         elif len(history) > 1:
             history = history[first : first + count]
         if noise is not None:
             noise = np.ascontiguousarray(noise[first : first + count], self.dtype)
         elif self.model.problem.noise is not None:
-            noise = self._noises.take(iteration * batch + first, count)
+            noise = self._noises.take(iteration * batch + first, count, supply)
         key = struct.unpack("<II8x", _digest(*self.key, iteration))
         return Draws(key, first, count, self.paired, history, noise)

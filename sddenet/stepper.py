@@ -64,11 +64,16 @@ class Stepper:
         self.adam.steps, self.spread = state["steps"], state["spread"]
 
     def step(self, iteration: int, rate: float) -> None:
-        engine = self.engine
-        gradient, totals = self.ranks.add(engine, *engine.gradient(self.sampler, self.paths, iteration, self.batch))
+        self._sums = self.engine.gradient(self.sampler, self.paths, iteration, self.batch)
+        self.ranks.add(self.engine, *self._sums)
+        self.adam.prepare(rate)
         with np.errstate(all="ignore"):
-            good = self.adam.step(gradient, 1 / self.batch, rate, totals.sum())
-            self._project()
-            if self.risk:
-                move = self.risk.level_step(engine.xp, totals[layout.WEIGHT] / self.batch, self.spread)
-                self.level += engine.xp.where(good, move, 0.0)
+            self.engine.repeat(("update", self.spread), self._update)
+
+    def _update(self) -> None:
+        xp, (gradient, totals) = self.engine.xp, self._sums
+        good = self.adam.step(gradient, 1 / self.batch, totals.sum())
+        self._project()
+        if self.risk:
+            move = self.risk.level_step(xp, totals[layout.WEIGHT] / self.batch, self.spread)
+            self.level += xp.where(good, move, 0.0)

@@ -1,4 +1,4 @@
-from types import SimpleNamespace
+from types import ModuleType
 
 import numpy as np
 import pytest
@@ -22,17 +22,17 @@ def _keeps_on_device(function):
     return lambda *args, **options: np.asarray(function(*args, **options)).view(OnDevice)
 
 
-DEVICE = SimpleNamespace(
-    **{name: _keeps_on_device(f) for name, f in vars(np).items() if callable(f)} | {"__name__": "cupy"}
-)
+DEVICE = ModuleType("cupy")
+vars(DEVICE).update({name: _keeps_on_device(f) for name, f in vars(np).items() if callable(f)})
 
 
 def descend(gradients, xp=np, **settings):
     adam = Adam(xp, xp.zeros(7), **settings)
     for gradient in gradients:
         with np.errstate(all="ignore"):
-            adam.step(xp.array(gradient), 0.5, 0.01, xp.array(0.0))
-    return np.asarray(adam.weights), int(np.asarray(adam.counters)[SKIPPED])
+            adam.prepare(0.01)
+            adam.step(xp.array(gradient), 0.5, xp.array(0.0))
+    return np.array(adam.weights.tolist()), adam.counters.tolist()[SKIPPED]
 
 
 def test_it_follows_the_published_algorithm():
@@ -57,5 +57,15 @@ def test_a_spike_counts_for_no_more_than_the_clip():
 def test_a_device_takes_the_same_steps_without_waiting(clip):
     gradients = [*GRADIENTS, np.full(7, np.nan), *GRADIENTS]
     (ours, skipped), (theirs, _) = (descend(gradients, xp, clip=clip) for xp in (DEVICE, np))
+    assert skipped == 1
+    np.testing.assert_allclose(ours, theirs, rtol=1e-12, equal_nan=False)
+
+
+@pytest.mark.parametrize("clip", [False, True])
+def test_a_gpu_takes_the_same_steps(gpu, clip):
+    import cupy
+
+    gradients = [*GRADIENTS, np.full(7, np.nan), GRADIENTS[0] * 1e4, *GRADIENTS]
+    (ours, skipped), (theirs, _) = (descend(gradients, xp, clip=clip) for xp in (cupy, np))
     assert skipped == 1
     np.testing.assert_allclose(ours, theirs, rtol=1e-12, equal_nan=False)

@@ -48,7 +48,7 @@ def races(monkeypatch):
 
 
 def card(monkeypatch, threads, processors=100, shared=ROOMY, memory=2**30):
-    monkeypatch.setattr(cuda, "SIMULATED", Limits((9, 0), processors, shared, memory, threads))
+    monkeypatch.setattr(cuda, "SIMULATED", Limits((9, 0), processors, shared, memory, threads, warp=1))
 
 
 @pytest.mark.parametrize("case", CASES)
@@ -73,15 +73,15 @@ def test_wide_tiles_in_float32(monkeypatch, races):
 def test_a_batch_beyond_the_memory_runs_in_chunks(monkeypatch):
     card(monkeypatch, threads=1, memory=45_000)
     launches = []
-    monkeypatch.setattr(cuda.CudaEngine, "_add_gradient", counting(cuda.CudaEngine._add_gradient, launches))
+    monkeypatch.setattr(cuda.CudaEngine, "_add_sums", counting(cuda.CudaEngine._add_sums, launches))
     assert mismatch(Everything(), sd.LSTM(3), None, SIMULATED, 5) < 1e-12
     assert launches == [True, False, False]
 
 
 def counting(method, calls):
-    def wrapper(self, argument):
-        calls.append(argument)
-        return method(self, argument)
+    def wrapper(self, *arguments):
+        calls.append(arguments[-1])
+        return method(self, *arguments)
 
     return wrapper
 
@@ -105,7 +105,7 @@ def test_a_missing_barrier_is_caught(monkeypatch, races):
     card(monkeypatch, threads=3)
     monkeypatch.setattr(lstm, "sync", lambda: None)
     mismatch(Everything(), sd.LSTM(4), None, SIMULATED, 1)
-    assert "unit_forward" in races or "multiply" in races
+    assert "unit_forward" in races or "warp_multiply" in races
 
 
 def test_gradcheck_runs_on_the_cuda_build(monkeypatch):

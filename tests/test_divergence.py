@@ -31,12 +31,13 @@ def spoil(monkeypatch, when):
 )
 def test_adam_skips_and_counts_a_bad_step(bad, witness, clip):
     adam = Adam(np, np.zeros(2, np.float32), clip=clip)
-    adam.step(np.ones(2, np.float32), 1.0, 0.1, 0.0)
+    adam.prepare(0.1)
+    adam.step(np.ones(2, np.float32), 1.0, 0.0)
     before = adam.weights.copy()
     with np.errstate(all="ignore"):
-        assert not adam.step(np.array([1, bad], np.float32), 1.0, 0.1, witness)
+        assert not adam.step(np.array([1, bad], np.float32), 1.0, witness)
     assert_array_equal(adam.weights, before)
-    adam.step(np.ones(2, np.float32), 1.0, 0.1, 0.0)
+    adam.step(np.ones(2, np.float32), 1.0, 0.0)
     assert (adam.weights < before).all()
     assert adam.counters[SKIPPED] == 1
 

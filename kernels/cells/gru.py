@@ -10,7 +10,7 @@ import numpy as np
 from ..dense import dense_adjoint, dense_forward
 from ..elementary import sigmoid, tanh
 from ..layout import Tile, layer_at
-from ..primitives import Rows, features, inline, sync
+from ..primitives import Rows, features, inline, sync, unrolled
 from . import Layer, Shape
 
 
@@ -27,7 +27,7 @@ def shape(width: int, inputs: int) -> Shape:
 def forward(tile: Tile, frame: Rows, following: Rows, acting: bool) -> None:
     plan, gates = tile.plan, frame[tile.plan.adjoints :]
     width, hidden, old, new = plan.width, frame[plan.hidden :], frame[plan.carry :], following[plan.carry :]
-    for index in range(3):
+    for index in unrolled(3):
         layer = layer_at(tile, index)
         dense_forward(tile, layer, frame, frame[layer.target :])
     sync()
@@ -53,7 +53,7 @@ def adjoint(tile: Tile, frame: Rows, adj: Rows, acting: bool) -> None:
         gates[2 * width + j], gates[3 * width + j] = adj_candidate, adj_candidate * r
         adj_carry[j] = adj_output * z
     sync()
-    for index in range(3):
+    for index in unrolled(3):
         dense_adjoint(tile, layer_at(tile, index), frame, adj)
         sync()
 

@@ -13,7 +13,7 @@ from .. import activations
 from ..activations import GROUPSORT, activate, chain
 from ..dense import dense_adjoint, dense_forward
 from ..layout import Tile, layer_at
-from ..primitives import Rows, features, inline, sync
+from ..primitives import Rows, features, inline, sync, unrolled
 from . import Layer, Shape
 
 
@@ -38,7 +38,9 @@ def forward(tile: Tile, frame: Rows, following: Rows, acting: bool) -> None:
     newer, window = frame[plan.carry + plan.windowed :], following[plan.carry :]
     for j in features(plan.inputs - plan.carry):
         window[j] = newer[j]
-    for index in range(plan.layer_count - 1 if acting else 0):
+    if not acting:
+        return
+    for index in unrolled(plan.layer_count - 1):
         layer, out = layer_at(tile, index), frame[output_row(tile, index) :]
         z = frame[layer.target :] if kind == GROUPSORT else out  # a sort cannot be undone from its output
         dense_forward(tile, layer, frame, z)
@@ -47,15 +49,14 @@ def forward(tile: Tile, frame: Rows, following: Rows, acting: bool) -> None:
         for j in features(1 if index + 2 < plan.layer_count else 0):
             out[layer.rows + j] = 1.0
         sync()
-    sync()
 
 
 @inline
 def adjoint(tile: Tile, frame: Rows, adj: Rows, acting: bool) -> None:
     """`passed`, just beyond the adjoint frame, hands the window's adjoint to the step before."""
     plan, kind = tile.plan, tile.plan.activation
-    index = plan.layer_count - 2 if acting else -1
-    while index >= 0:
+    for done in unrolled(plan.layer_count - 1):
+        index = plan.layer_count - 2 - done
         layer, row = layer_at(tile, index), output_row(tile, index)
         out, adj_out, adj_z = frame[row:], adj[row:], frame[layer.target :]
         chain(kind, adj_z, out, adj_z, adj_out, layer.rows)
@@ -64,16 +65,15 @@ def adjoint(tile: Tile, frame: Rows, adj: Rows, acting: bool) -> None:
             adj_out[j] = 0.0
         dense_adjoint(tile, layer, frame, adj)
         sync()
-        index -= 1
     size, step = plan.inputs - plan.carry, plan.windowed
-    if acting and size > 0:
+    if size > 0:
         window, passed = adj[plan.carry :], adj[plan.adjoints :]
         for j in features(size):
             window[step + j] += passed[j]
         sync()
         for j in features(size):
             passed[j], window[j] = window[j], 0.0
-    sync()
+        sync()
 
 
 def reference(weights: dict[str, Any], activation: str, inputs: Any) -> Any:

@@ -7,7 +7,7 @@ import numpy as np
 
 from ..dense import dense_adjoint, dense_forward
 from ..layout import Tile, layer_at
-from ..primitives import Rows, features, inline, sync
+from ..primitives import Rows, features, inline, sync, unrolled
 from . import Layer, Shape
 from .lstm import unit_adjoint, unit_forward, unit_reference
 
@@ -21,7 +21,7 @@ def shape(width: int, inputs: int) -> Shape:
 def forward(tile: Tile, frame: Rows, following: Rows, acting: bool) -> None:
     plan, gates = tile.plan, frame[tile.plan.adjoints :]
     width, hidden, old, new = plan.width, frame[plan.hidden :], frame[plan.carry :], following[plan.carry :]
-    for index in range(2):
+    for index in unrolled(2):
         dense_forward(tile, layer_at(tile, index), frame, gates[3 * width * index :])
     sync()
     for j in features(width):
@@ -36,7 +36,7 @@ def adjoint(tile: Tile, frame: Rows, adj: Rows, acting: bool) -> None:
     for j in features(width):
         adj_carry[j] = unit_adjoint(gates[j:], width, old[j], adj_hidden[j], adj_carry[j])
     sync()
-    for index in range(2):
+    for index in unrolled(2):
         dense_adjoint(tile, layer_at(tile, index), frame, adj)
         sync()
 

@@ -7,8 +7,8 @@ mixed derivative, is a forward pass of tangents. Both use a mirror image of the 
 
 from ..activations import bend, chain
 from ..layout import Tile, layer_at
-from ..primitives import Rows, features, inline, sync
-from ..target import product
+from ..primitives import Rows, features, inline, sync, unrolled
+from ..target import dense
 from . import mlp
 from .mlp import output_row, shape
 
@@ -23,19 +23,16 @@ def forward(tile: Tile, frame: Rows, following: Rows, acting: bool) -> None:
     for j in features(1):
         mirror[plan.raw + j] = 1.0
     mlp.forward(tile, frame, following, acting)
-    index = plan.layer_count - 1
-    while index >= 0:
+    sync()
+    for done in unrolled(plan.layer_count):
+        index = plan.layer_count - 1 - done
         layer = layer_at(tile, index)
         if index + 1 < plan.layer_count:
             row = output_row(tile, index)
             chain(plan.activation, mirror[layer.target :], frame[row:], frame[layer.target :], mirror[row:], layer.rows)
             sync()
-        weights, slopes = tile.weights[layer.forward :], mirror[layer.target :]
-        product(
-            mirror[layer.source :], weights, layer.col_stride, layer.row_stride, slopes, layer.cols, layer.rows, True
-        )
+        dense(mirror[layer.source :], tile, layer, True, mirror[layer.target :], True)
         sync()
-        index -= 1
     for j in features(plan.observed):
         frame[plan.raw + 1 + j] = mirror[plan.inputs + j]
     sync()
@@ -50,10 +47,9 @@ def adjoint(tile: Tile, frame: Rows, adj: Rows, acting: bool) -> None:
     for j in features(2):  # the clock and the one
         mirror[plan.inputs + plan.observed + j] = 0.0
     sync()
-    for index in range(plan.layer_count - 1):
+    for index in unrolled(plan.layer_count - 1):
         layer, row = layer_at(tile, index), output_row(tile, index)
-        weights = tile.weights[layer.weights :]
-        product(tangent, weights, layer.cols, 1, mirror[layer.source :], layer.rows, layer.cols, False)
+        dense(tangent, tile, layer, False, mirror[layer.source :], False)
         sync()
         for j in features(layer.rows):
             adj[row + j] += tangent[j] * mirror[row + j] * bend(plan.activation, frame[row + j])

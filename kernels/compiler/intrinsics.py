@@ -1,4 +1,4 @@
-"""Machine code for `primitives`, apart from the matrix product."""
+"""Machine code for `primitives`, apart from the matrix product and those that only a GPU has."""
 
 from __future__ import annotations
 
@@ -29,10 +29,6 @@ from .lanes import (
 )
 
 
-def _special(builder: Any, name: str) -> Any:
-    return builder.zext(call(builder, f"llvm.nvvm.read.ptx.sreg.{name}", INT32), INT64)
-
-
 def _each_lane(builder: Any, source: Any, result: LanesType, compute: Callable[[Any], Any]) -> Any:
     if result.width == 1:
         return compute(source)
@@ -49,37 +45,45 @@ def _on_x86(builder: Any) -> bool:
 # Threads and memory
 
 
-class _FeaturesType(types.SimpleIteratorType):
-    """A strided count. Numba's `range` would divide, in 64 bits, to find its length."""
+class _CountType(types.SimpleIteratorType):
+    """A count whose number of turns is plain to the compiler. Numba's `range` would divide to find it."""
 
-    def __init__(self) -> None:
-        super().__init__("features", types.int64)
+    def __init__(self, shared: bool) -> None:
+        self.shared = shared  # out among the threads of a path
+        super().__init__(f"count_{shared}", types.int64)
 
 
-@register_model(_FeaturesType)
-class _FeaturesModel(models.StructModel):
+@register_model(_CountType)
+class _CountModel(models.StructModel):
     def __init__(self, manager: Any, kind: Any) -> None:
         super().__init__(manager, kind, [("next", types.EphemeralPointer(types.int64)), ("stop", types.int64)])
 
 
-@defines(p.features, lambda count: _FeaturesType())
-def _features(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+@defines(p.features, lambda count: _CountType(True))
+@defines(p.unrolled, lambda count: _CountType(False))
+def _count(context: Any, builder: Any, signature: Any, args: Any) -> Any:
     state = context.make_helper(builder, signature.return_type)
-    state.next = cgutils.alloca_once_value(builder, _special(builder, "tid.y") if on_gpu(builder) else INT64(0))
+    state.next = cgutils.alloca_once_value(builder, INT64(0))
     state.stop = context.cast(builder, args[0], signature.args[0], types.int64)
     return state._getvalue()
 
 
 @iternext_impl(RefType.UNTRACKED)
 def _advance(context: Any, builder: Any, signature: Any, args: Any, result: Any) -> None:
-    state = context.make_helper(builder, signature.args[0], args[0])
-    index = builder.load(state.next)
-    result.set_valid(builder.icmp_signed("<", index, state.stop))
+    kind = signature.args[0]
+    state, step = context.make_helper(builder, kind, args[0]), INT64(1)
+    index = turn = builder.load(state.next)
+    valid = builder.icmp_signed("<", turn, state.stop)
+    if kind.shared and on_gpu(builder):
+        step, index = call(builder, "thread_height", INT64), builder.add(turn, call(builder, "thread_y", INT64))
+        valid = builder.and_(valid, builder.icmp_signed("<", index, state.stop))
+    builder.block.unrolled = not kind.shared  # `nvidia` tells the compiler, once the loop is whole
+    result.set_valid(valid)
     result.yield_(index)
-    builder.store(builder.add(index, _special(builder, "ntid.y") if on_gpu(builder) else INT64(1)), state.next)
+    builder.store(builder.add(turn, step), state.next)
 
 
-@lower_builtin("iternext", _FeaturesType)
+@lower_builtin("iternext", _CountType)
 def _iternext(context: Any, builder: Any, signature: Any, args: Any) -> Any:
     """numba-cuda takes only lowerings that are defined outside Numba, which `_advance` is not."""
     return _advance(context, builder, signature, args)
@@ -94,13 +98,13 @@ def _sync(context: Any, builder: Any, signature: Any, args: Any) -> Any:
 
 @defines(p.tile_width, lambda rows: types.int64)
 def _tile_width(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-    return INT64(signature.args[0].stride)
+    return call(builder, "tile_width", INT64) if on_gpu(builder) else INT64(signature.args[0].stride)
 
 
 @defines(p.path_in_tile, lambda rows: rows.lanes.of("uint32"))
 def _path_in_tile(context: Any, builder: Any, signature: Any, args: Any) -> Any:
     if on_gpu(builder):
-        return builder.trunc(_special(builder, "tid.x"), INT32)
+        return builder.trunc(call(builder, "thread_x", INT64), INT32)
     return ir.Constant(signature.return_type.llvm, list(range(signature.return_type.width)))
 
 
@@ -143,6 +147,13 @@ def _horner(context: Any, builder: Any, signature: Any, args: Any) -> Any:
     for coefficient in rest:
         total = builder.fadd(builder.fmul(total, args[0], flags=("contract",)), coefficient, flags=("contract",))
     return total
+
+
+@defines(p.quotient, lambda a, b: a)
+def _quotient(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+    if on_gpu(builder) and signature.return_type.size == 4:
+        return call(builder, "__nv_fast_fdividef", args[0].type, *args)
+    return builder.fdiv(*args, flags=("contract",))
 
 
 llvm_unary(p.sqrt, "sqrt")
@@ -191,44 +202,6 @@ for _name in "sin", "cos", "tan", "asin", "acos", "atan", "erf", "erfc":
     _from_library(_name)
 
 
-# GPU only
-
-
-@defines(p.thread_index, lambda: types.int64)
-def _thread_index(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-    return builder.add(builder.mul(_special(builder, "tid.y"), _special(builder, "ntid.x")), _special(builder, "tid.x"))
-
-
-@defines(p.thread_count, lambda: types.int64)
-def _thread_count(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-    return builder.mul(_special(builder, "ntid.x"), _special(builder, "ntid.y"))
-
-
-@defines(p.block_index, lambda: types.int64)
-def _block_index(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-    return _special(builder, "ctaid.x")
-
-
-@defines(p.own_path, lambda rows: rows)
-def _own_path(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-    return builder.gep(args[0], [_special(builder, "tid.x")])
-
-
-@defines(p.path_group, lambda rows, first: RowsType(rows.lanes.element, min(p.GROUP, rows.stride), rows.stride))
-def _path_group(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-    return builder.gep(args[0], [builder.sub(args[1], _special(builder, "tid.x"))])
-
-
-@defines(p.on_chip, lambda rows, offset: rows)
-def _on_chip(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-    memory = builder.module.globals.get("on_chip")
-    if memory is None:  # an external array of no length is the block's dynamic shared memory
-        memory = cgutils.add_global_variable(builder.module, ir.ArrayType(ir.IntType(8), 0), "on_chip", addrspace=3)
-        memory.linkage, memory.align = "external", 16
-    generic = builder.addrspacecast(memory, ir.IntType(8).as_pointer())
-    return builder.gep(builder.bitcast(generic, args[0].type), [args[1]])
-
-
 # CPU only
 
 
@@ -242,7 +215,7 @@ def _pointer(context: Any, builder: Any, signature: Any, args: Any) -> Any:
     return builder.inttoptr(args[0], args[1].type)
 
 
-class _FunctionType(types.Callable):
+class FunctionType(types.Callable):
     """The address of a function that takes whatever it is given, in C's way, and returns nothing."""
 
     def __init__(self) -> None:
@@ -255,21 +228,21 @@ class _FunctionType(types.Callable):
         return (), True
 
     def get_impl_key(self, signature: Any) -> type:
-        return _FunctionType
+        return FunctionType
 
 
-@register_model(_FunctionType)
+@register_model(FunctionType)
 class _FunctionModel(models.PrimitiveModel):
     def __init__(self, manager: Any, kind: Any) -> None:
         super().__init__(manager, kind, INT64)
 
 
-@defines(p.function, lambda address: _FunctionType())
+@defines(p.function, lambda address: FunctionType())
 def _function(context: Any, builder: Any, signature: Any, args: Any) -> Any:
     return args[0]
 
 
-@lower_builtin(_FunctionType, _FunctionType, types.VarArg(types.Any))
+@lower_builtin(FunctionType, FunctionType, types.VarArg(types.Any))
 def _call_function(context: Any, builder: Any, signature: Any, args: Any) -> Any:
     kind = ir.FunctionType(ir.VoidType(), [arg.type for arg in args[1:]])
     builder.call(builder.inttoptr(args[0], kind.as_pointer()), args[1:])

@@ -23,6 +23,7 @@ ELEMENTS = {
     "int64": (INT64, 8),
     "bool": (ir.IntType(1), 1),
 }
+LINKED = 0
 FUSE = ("contract",)  # fused multiply-add only: NaN and infinity keep their meaning
 Codegen = Callable[[Any, Any, Any, Any], Any]
 
@@ -42,10 +43,14 @@ class LanesType(types.Type):
 
 
 class RowsType(types.Type):
-    """A pointer to rows `stride` elements apart. A row narrower than its lanes is broadcast."""
+    """A pointer to rows `stride` elements apart. A row narrower than its lanes is broadcast.
+
+    A stride of LINKED is the width of a GPU's tile, which is fixed when the kernel is linked.
+    """
 
     def __init__(self, element: str, width: int, stride: int) -> None:
         self.lanes, self.stride = LanesType(element, width), stride
+        self.broadcast = stride != LINKED and stride < width
         self.value = types.int64 if element.startswith("int") else self.lanes
         super().__init__(f"rows_{self.lanes.name}_{stride}")
 
@@ -120,23 +125,19 @@ def lanes_among(*kinds: Any) -> LanesType | None:
 
 
 def row_address(builder: Any, kind: RowsType, rows: Any, index: Any) -> Any:
-    return builder.gep(rows, [builder.mul(index, INT64(kind.stride))], inbounds=True)
+    stride = call(builder, "tile_width", INT64) if kind.stride == LINKED else INT64(kind.stride)
+    return builder.gep(rows, [builder.mul(index, stride)], inbounds=True)
 
 
 def load(builder: Any, kind: RowsType, address: Any) -> Any:
     lanes = kind.lanes
-    if kind.stride < lanes.width:
+    if kind.broadcast:
         return splat(builder, builder.load(address), lanes.width)
-    return builder.load(builder.bitcast(address, lanes.llvm.as_pointer()), align=_alignment(builder, lanes))
+    return builder.load(builder.bitcast(address, lanes.llvm.as_pointer()), align=lanes.size)
 
 
 def store(builder: Any, kind: RowsType, address: Any, value: Any) -> None:
-    builder.store(value, builder.bitcast(address, value.type.as_pointer()), align=_alignment(builder, kind.lanes))
-
-
-def _alignment(builder: Any, lanes: LanesType) -> int:
-    """A GPU loads a group of paths in one instruction only if told that it is aligned."""
-    return min(16, lanes.size * lanes.width) if on_gpu(builder) else lanes.size
+    builder.store(value, builder.bitcast(address, value.type.as_pointer()), align=kind.lanes.size)
 
 
 def _item_type(rows: Any, index: Any) -> Any:
@@ -155,7 +156,7 @@ def _getitem(context: Any, builder: Any, signature: Any, args: Any) -> Any:
 
 
 def _set_type(rows: Any, index: Any, value: Any) -> Any:
-    writable = isinstance(rows, RowsType) and rows.stride >= rows.lanes.width
+    writable = isinstance(rows, RowsType) and not rows.broadcast
     return types.none if writable and lanes_among(rows.lanes, value) else None
 
 

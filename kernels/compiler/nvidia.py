@@ -14,11 +14,13 @@ import numpy as np
 if not hasattr(np, "row_stack"):  # numba-cuda 0.30 still uses it, and NumPy 2.5 has dropped it
     np.row_stack = np.vstack
 
+from llvmlite import ir
 from numba import cuda
 
 from ..primitives import FUNCTIONS, thread
+from ..warps import Shape
 
-ENTRY = "rollout"
+OLDEST = (7, 5)
 
 
 class Assembled(NamedTuple):
@@ -35,22 +37,71 @@ def _register(function: Callable[..., Any]) -> None:
     overload(function, jit_options={"forceinline": True}, strict=False, target="cuda")(lambda *args: body)
 
 
-def assemble(
-    function: Callable[..., Any], signature: str, element: str, width: int, threads: int, capability: tuple[int, int]
-) -> Assembled:
-    """A cubin whose kernel is named ENTRY. Unlike PTX, it also loads on a driver older than the compiler."""
-    from cuda.bindings import nvjitlink
+def _unroll_marked_loops(module: Any) -> None:
+    for function in module.functions:
+        for header in (block for block in function.blocks if getattr(block, "unrolled", False)):
+            loop = ir.MDValue(module, [], str(len(module.metadata)))
+            loop.operands = loop, module.add_metadata(["llvm.loop.unroll.full"])
+            for block in function.blocks:
+                if any(operand is header for operand in block.terminator.operands):
+                    block.terminator.set_metadata("llvm.loop", loop)
 
+
+def lower(function: Callable[..., Any], signature: str, element: str, symbol: str) -> list[str]:
+    """One piece of a kernel, as modules of NVVM IR that suit any card, block and plan."""
+    from numba.cuda.compiler import compile_cuda
+
+    from .lanes import LINKED
     from .signatures import argument_types
 
     for kernel in list(FUNCTIONS):
         _register(kernel)
     # Callees ask for the current device, even when they are only being compiled.
-    device = SimpleNamespace(compute_capability=capability)
-    with mock.patch.object(cuda.dispatcher, "get_current_device", lambda: device):
-        types = argument_types(signature, element, 1, width)
-        ptx = cuda.compile_ptx(function, types, cc=capability, launch_bounds=threads)[0]
-    ptx = ptx.replace(re.findall(r"\.entry (\w+)", ptx)[0], ENTRY)
+    with mock.patch.object(cuda.dispatcher, "get_current_device", lambda: SimpleNamespace(compute_capability=OLDEST)):
+        types, options = argument_types(signature, element, 1, LINKED), {"abi": "c", "abi_info": {"abi_name": symbol}}
+        modules = compile_cuda(function, None, types, forceinline=True, cc=OLDEST, **options).library.modules
+    for module in modules:
+        _unroll_marked_loops(module)
+    modules[0].get_global(symbol).attributes.add("alwaysinline")
+    # Numba's names are unique only within a process, and the pieces may come from several.
+    return [str(module).replace('@"_ZN', f'@"{symbol}_ZN') for module in dict.fromkeys(modules)]
+
+
+def join(modules: list[str]) -> str:
+    """One module, in which only the first's functions are visible. NVVM would compile every visible one apart."""
+    text = modules[0]
+    for index, module in enumerate(modules[1:], 1):
+        module = re.sub(r"(?m)^(target |!nvvm).*$", "", module)
+        module = re.sub(r"!(\d+)", rf"!{index}000\1", module)  # metadata goes by number
+        text += "\n" + re.sub(r"(?m)^define (linkonce_odr )?", "define internal ", module)
+    known = set(re.findall(r'(?m)^define [^@]*(@"[^"]+")', text))
+
+    def first_only(line: re.Match[str]) -> str:
+        repeated = line[1] in known
+        known.add(line[1])
+        return "" if repeated else line[0]
+
+    return re.sub(r'(?m)^(?:declare [^@]*)?(@"[^"]+").*$', first_only, text)
+
+
+def assemble(
+    pieces: list[str], signature: str, shape: Shape, plan: list[int], blocks: int, capability: tuple[int, int]
+) -> Assembled:
+    """A cubin of which a processor can hold `blocks`. Unlike PTX, it loads on a driver older than the compiler."""
+    from cuda.bindings import nvjitlink
+    from numba.cuda.cudadrv import nvvm
+    from numba.cuda.descriptor import cuda_target
+
+    from .launch import ENTRY, add_entry, add_instructions, add_shape
+
+    entry, shaped, instructions = map(cuda_target.target_context.create_module, ("entry", "shape", "instructions"))
+    kernel = add_entry(entry, shape, signature, plan)
+    nvvm.set_cuda_kernel(kernel)
+    nvvm.set_launch_bounds(kernel, (shape.threads, blocks))
+    add_shape(shaped, shape, signature)
+    add_instructions(instructions, shape)
+    whole = join([str(entry), str(shaped), str(instructions), *pieces])
+    ptx = nvvm.compile_ir(whole, arch="compute_{}{}".format(*capability)).decode().rstrip("\0")
     linker = nvjitlink.create(2, ["-arch=sm_{}{}".format(*capability), "-verbose"])
     try:
         nvjitlink.add_data(linker, nvjitlink.InputType.PTX, ptx.encode(), len(ptx.encode()), ENTRY)

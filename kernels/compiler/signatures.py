@@ -10,6 +10,7 @@ from numba.core import types
 from ..layout import PLAN, Tile
 from . import intrinsics, matrix  # noqa: F401  (they register the primitives)
 from .lanes import RecordPointer, RowsType
+from .linked import LinkedType
 
 
 def argument_types(signature: str, element: str, lanes: int, width: int) -> tuple[Any, ...]:
@@ -20,9 +21,11 @@ def argument_types(signature: str, element: str, lanes: int, width: int) -> tupl
         "rows": rows,
         "shared": shared,
         "ints": ints,
+        "plan": ints,
         "board": RowsType("int64", 1, 1),
         "int": types.int64,
         "bool": types.boolean,
         "tile": types.NamedTuple((plan, ints, shared, shared, rows, rows, rows), Tile),
+        **{name: LinkedType(name) for name in ("observe", "cell", "step", "terminal")},
     }
     return tuple(words[word] for word in signature.split())

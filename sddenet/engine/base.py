@@ -10,7 +10,7 @@ import numpy as np
 from ..checks import Array
 from ..kernels import layout
 from ..kernels.risk import MEAN
-from ..sampling import Draws, Sampler
+from ..sampling import Draws, Sampler, Supply
 from .device import Device
 from .plan import Plan
 
@@ -52,6 +52,7 @@ class Engine:
     chunk: int
     weights: Any  # flat, in the order of the policy's layers; change them in place
     reals: Any
+    supply: Supply | None = None  # of random inputs, if not the calling thread
 
     def __init__(self, plan: Plan, device: Device, training: bool) -> None:
         self.plan, self.device, self.training, self.dtype = plan, device, training, plan.dtype
@@ -59,19 +60,23 @@ class Engine:
         self.poll: Callable[[], None] = lambda: None  # called between launches, and may raise
 
     def _launch(self, job: layout.Job, draws: Draws, fresh: bool) -> Any:
-        """Run the job, and return its results as (tiles, rows, width). `fresh` restarts the gradient."""
+        """Run the job, and return its results as (rows, paths). `fresh` restarts the sums."""
         raise NotImplementedError
 
-    def _gradient(self) -> Any:
-        """The sum over all paths since the fresh launch."""
+    def _sums(self) -> tuple[Any, Any]:
+        """Of the gradient and of each row of results, over all paths since the fresh launch."""
         raise NotImplementedError
 
     def _recorded(self, count: int) -> tuple[Array, Array]:
-        """A recording launch's paths buffer, (path, row), and observed inputs, (path, frame, row), on the host."""
+        """A recording launch's paths buffer, (path, row), and observed inputs, (path, step, row), on the host."""
         raise NotImplementedError
 
     def to_host(self, array: Any) -> Array:
         return np.array(array)
+
+    def repeat(self, key: Any, work: Callable[[], None]) -> None:
+        """Do `work`, which must be the same operations on the same arrays whenever the key is the same."""
+        work()
 
     def set_risk(self, kind: int, slope: float, level: float) -> Any:
         """Returns the level as an array of one element, to be changed in place."""
@@ -96,8 +101,8 @@ class Engine:
             chunk = min(chunk, max(RECORD_BYTES // size // (2 * self.width), 1) * 2 * self.width)
         for first in paths[::chunk]:
             self.poll()
-            draws = sampler.draws(first, min(chunk, paths.stop - first), iteration, batch)
-            stride = draws.history[0].size if len(draws.history) > 1 else 0
+            draws = sampler.draws(first, min(chunk, paths.stop - first), iteration, batch, self.supply)
+            stride = f["history_points"] * f["n"] if len(draws.history) > 1 else 0
             job = layout.Job(
                 *draws.key,
                 first,
@@ -109,17 +114,19 @@ class Engine:
                 backward,
                 record,
             )
-            results = self._launch(job, draws, first == paths.start)
-            yield results.swapaxes(0, 1).reshape(layout.RESULT_ROWS, -1)[:, : draws.count]
+            yield self._launch(job, draws, first == paths.start)
 
     def gradient(self, sampler: Sampler, paths: range, iteration: int = 0, batch: int = 0) -> tuple[Any, Any]:
-        """Sums over the paths, on the device: of the loss's gradient, and of each row of results."""
-        totals = self.xp.zeros(layout.RESULT_ROWS)
+        """Sums over the paths, on the device: of the loss's gradient, and of each row of results.
+
+        A GPU gives the same two arrays each time.
+        """
+        for _ in self._launches(sampler, paths, iteration, batch, backward=True):
+            pass
+        gradient, totals = self._sums()
         if not paths:
-            return self.xp.zeros_like(self.weights), totals
-        for results in self._launches(sampler, paths, iteration, batch, backward=True):
-            totals += results.sum(axis=1, dtype=float)
-        return self._gradient(), totals
+            gradient[...], totals[...] = 0, 0
+        return gradient, totals
 
     def _scores(self, results: Any) -> Array:
         objective, violation = self.to_host(results[: layout.WEIGHT]).astype(float)
@@ -135,11 +142,10 @@ class Engine:
         f = self.plan.fields
         for results in self._launches(sampler, paths, iteration, batch, record=True):
             count, origin = results.shape[1], f["origin"]
-            rows, frames = self._recorded(count)
+            rows, inputs = self._recorded(count)
             x = rows[:, f["x_path"] : f["u_path"]].reshape(count, -1, f["n"])
             u = rows[:, f["u_path"] : f["noise_path"]].reshape(count, -1, f["m"])
             noise = rows[:, f["noise_path"] : f["adj_paths"] - 1].reshape(count, -1, f["noises"])
-            inputs = frames[:, f["warm"] : f["warm"] + f["steps"]]
             history = x[:, origin + 1 - f["history_points"] : origin + 1]
             yield Recording(x[:, origin:], u[:, origin + 1 :], history, noise, inputs, *self._scores(results))
 

@@ -113,6 +113,7 @@ class CpuEngine(Engine):
         self._reserve("scratch", self._shares * f["scratch_size"])
         self._gradients = self._reserve("gradient", self._shares * self._gradient_size).reshape(self._shares, -1)
         self._reserved: Any = None
+        self._totals = np.zeros(layout.RESULT_ROWS)
         self._pool = ThreadPoolExecutor(max(self._shares - 1, 1), "sddenet")
         self._helpers: list[Future[None] | None] = [None] * (self._shares - 1)
 
@@ -123,7 +124,7 @@ class CpuEngine(Engine):
             rows, cols = layer["rows"], layer["cols"]
             # Columns are padded to whole panels, and transposing a panel costs about eight rows.
             flipped = math.ceil(rows / width) * (cols + 8) < math.ceil(cols / width) * (rows + 8)
-            layer.update(forward=layer["weights"], row_stride=cols, col_stride=1, gradient=size, flipped=flipped)
+            layer.update(gradient=size, flipped=flipped)
             if self.training:
                 i, j = np.ogrid[:rows, :cols]
                 i, j, rows, cols = (j, i, cols, rows) if flipped else (i, j, rows, cols)
@@ -185,15 +186,18 @@ class CpuEngine(Engine):
             while self._board[UNFINISHED]:
                 time.sleep(1e-5)
                 self._serve(0, False)
-        return self._results
+        results = self._results.swapaxes(0, 1).reshape(layout.RESULT_ROWS, -1)[:, : job.count]
+        if job.backward:
+            self._totals = results.sum(axis=1, dtype=float) + (0.0 if fresh else self._totals)
+        return results
 
-    def _gradient(self) -> Array:
-        return functools.reduce(np.add, self._gradients.sum(axis=0).take(self._gradient_index))
+    def _sums(self) -> tuple[Array, Array]:
+        return functools.reduce(np.add, self._gradients.sum(axis=0).take(self._gradient_index)), self._totals
 
     def _recorded(self, count: int) -> tuple[Array, Array]:
         f = self.plan.fields
         frames = self._frames[:, : -self.width].reshape(len(self._frames), -1, f["frame_size"], self.width)
-        parts = self._paths[:, : f["adj_paths"]], frames[:, :, f["inputs"] : f["inputs"] + f["observed"]]
+        parts = self._paths[:, : f["adj_paths"]], frames[:, f["warm"] : -1, f["inputs"] :][:, :, : f["observed"]]
         rows, inputs = (
             np.moveaxis(part, -1, 1).reshape(len(part) * self.width, *part.shape[1:-1])[:count] for part in parts
         )

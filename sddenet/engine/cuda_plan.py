@@ -1,20 +1,20 @@
-"""How a plan maps onto a GPU: the shape of a block, what stays on chip, and the kernel's source."""
+"""How a plan maps onto a GPU: the shape of a block, what stays on chip, and how the warps share out products."""
 
 from __future__ import annotations
 
 from typing import NamedTuple
 
-from ..kernels.layout import Job
-from ..kernels.primitives import GROUP
-from ..tracing.emit import IMPORTS
-from .base import cell_source
+import numpy as np
+
+from ..checks import Array
+from ..kernels import layout, warps
+from ..kernels.warps import BAND, MOST_BANDS, PATCH_COLS, WARP, Shape
 from .plan import Plan
 
-THREADS = 256
-WIDEST = 32
-_POINTERS = "ints, reals, weights, history, noise, frames, paths, scratch, results"
-_TAPE = "row_stride, frame_stride, path_stride, kept"
-SIGNATURE = "ints" + " shared" * 5 + " rows" * 3 + " int" * (4 + len(Job._fields))
+WIDE = 16
+CACHED = 96 * 1024  # bytes of weights that a processor's own cache can be counted on to hold
+RESERVED = 1024  # bytes of shared memory that the driver takes for each block
+TUNE: dict = {}
 
 
 class Limits(NamedTuple):
@@ -22,51 +22,88 @@ class Limits(NamedTuple):
     processors: int
     shared: int  # bytes that one block may have
     memory: int  # bytes free on the device
-    threads: int = THREADS
+    threads: int = 512  # in a block, at most
+    warp: int = WARP  # in the simulator, a thread does a whole warp's work
 
 
 class Block(NamedTuple):
-    width: int  # paths
-    height: int  # threads for each
-    scratch_on_chip: bool
-    weights_on_chip: bool
+    shape: Shape
+    resident: int  # blocks that a processor should hold at once
     shared: int  # elements of shared memory
+    fields: dict[str, int]  # of layout.BLOCK
 
 
-def choose_block(plan: Plan, paths: int, limits: Limits) -> Block:
-    """The widest tile that still gives nearly every processor a block, and fits in shared memory."""
-    f, room = plan.fields, limits.shared // plan.dtype.itemsize
-    f["scratch_size"] = scratch = f["ring"] + 2 * f["frame_size"]
-    width = 1
-    while width < min(WIDEST, limits.threads) and paths >= 2 * width * 0.9 * limits.processors:
-        width *= 2
-    weights_on_chip = 0 < f["weight_count"] <= room - scratch * min(width, GROUP)
-    if f["weight_count"] and not weights_on_chip:  # each block streams all the weights, so share them more
-        width = max(width, min(GROUP, limits.threads))
-    weights = f["weight_count"] * weights_on_chip
-    scratch_on_chip = scratch <= room
-    while scratch_on_chip and scratch * width + weights > room:
+def _fours(count: int) -> int:
+    return -(-count // 4) * 4
+
+
+def choose_block(plan: Plan, paths: int, training: bool, limits: Limits) -> Block:
+    """Narrow tiles while each can have a processor nearly to itself, and otherwise wide ones. Completes the plan.
+
+    There are few widths, and scoring always takes the widest, because each is compiled separately.
+    """
+    f, size = plan.fields, plan.dtype.itemsize
+    frame, frame_size = _fours(f["ring"]), _fours(f["frame_size"])
+    f["scratch_size"] = scratch = _fours(frame + frame_size + layout.RESULT_ROWS)
+    f["paths_size"] = _fours(f["paths_size"])
+    room, streamed = limits.shared // size, f["weight_count"] * size > CACHED
+    width = WIDE
+    if training and paths <= 8 * limits.processors:  # each block fetches all the weights, so large ones are shared more
+        width = 1 if paths <= 2 * limits.processors and not streamed else 4
+    width = TUNE.get("width", width)
+    while width > limits.threads or scratch <= room < scratch * width:
         width //= 2
-    for layer in plan.layers:  # the forward product reads the transposed copy, whose loads coalesce
-        layer.update(forward=layer["weights"] + f["weight_count"] - weights, row_stride=1, col_stride=layer["rows"])
-    return Block(
-        width, limits.threads // width, scratch_on_chip, weights_on_chip, scratch * width * scratch_on_chip + weights
-    )
+    kept = frame_size if training else _fours(f["inputs"] + f["observed"])
+    fields = {"frame": frame, "results": frame + frame_size, "kept": kept, "training": training}
+    fields["reals_count"], shared = _fours(plan.reals.size), 0
+    for name, count, most in [  # the rest of shared memory serves as a cache, or holds further blocks
+        ("scratch_at", scratch * width, room),
+        ("reals_at", fields["reals_count"], room // 8),
+        ("paths_at", f["paths_size"] * width, TUNE.get("paths", room // 2 * (width < 8))),
+    ]:
+        fits = count <= min(most, room - shared)
+        fields[name], shared = shared if fits else -1, shared + count * fits
+    f["block"] = plan.ints.add([fields[name] for name in layout.BLOCK.names])
+    resident = 1 if streamed else int(np.clip(limits.shared // (shared * size + RESERVED), 1, 3 if width >= 8 else 2))
+    resident = TUNE.get("resident", resident)
+    threads = TUNE.get("threads", min(limits.threads, 512 if resident == 1 else 256))
+    tensor_cores = size == 4 and limits.capability >= (8, 0)
+    ahead = TUNE.get("ahead", 8 if size == 4 and width < 8 else 4)
+    return Block(Shape(plan.dtype.name, width, threads, tensor_cores, ahead), resident, shared, fields)
 
 
-def kernel_source(plan: Plan, block: Block) -> str:
-    job = ", ".join(Job._fields)
-    functions = "\n".join(function.function(name) for name, function in plan.functions.items())
-    cell = cell_source(plan.cell) if plan.cell else "from sddenet.kernels.gpu_entry import no_cell as cell\n"
-    return f"""\
-{IMPORTS}from sddenet.kernels.gpu_entry import run_block
-from sddenet.kernels.layout import Job
-{cell}
-{functions}
-def kernel({_POINTERS}, {_TAPE}, {job}):
-    job = Job({job})
-    run_block(
-        {_POINTERS}, {_TAPE}, job,
-        {block.scratch_on_chip}, {block.weights_on_chip}, observe, cell, step, terminal,
-    )
-"""
+def _bands(rows: int, shape: Shape) -> int:
+    """For a warp to take at once: more of them share the right side's loads, and fewer keep more warps busy."""
+    workers = max(shape.threads // WARP, 1)
+
+    def cost(bands: int) -> float:
+        return -(-rows // (BAND * bands * workers)) * (bands + TUNE.get("overhead", 0.5))
+
+    return min(range(1, (TUNE.get("bands", 2) if shape.element == "float32" else 1) + 1), key=cost)
+
+
+def packing(plan: Plan, shape: Shape) -> Array:
+    """For each packed number, its index among the weights, or their count for a zero. Completes the layers."""
+    zero, parts, size = plan.fields["weight_count"], [], 0
+    for layer in plan.layers[: plan.fields["layer_count"]]:
+        matrix = layer["weights"] + np.arange(layer["rows"] * layer["cols"]).reshape(layer["rows"], -1)
+        for suffix, indices in ("", matrix), ("_back", matrix.T):
+            (rows, depth), bands = indices.shape, _bands(len(indices), shape)
+            parts.append(np.full(np.prod(warps.packed_shape(rows, depth, bands)), zero))
+            parts[-1][warps.packed_place(*np.ogrid[:rows, :depth], depth)] = indices
+            layer["packed" + suffix], layer["bands" + suffix], size = size, bands, size + len(parts[-1])
+    return np.concatenate([*parts, np.full(warps.OVERRUN, zero)])
+
+
+def patches(plan: Plan) -> Array:
+    """Rows of `gpu_entry.PATCH` that cover the gradient, once for each use of the weights."""
+    f, table = plan.fields, []
+    for index, layer in enumerate(plan.layers):
+        rows, cols, first = layer["rows"], layer["cols"], layer["first"] - f["first_frame"]
+        start, pieces = layer["weights"] + index // f["layer_count"] * f["weight_count"], -(-rows // (BAND * MOST_BANDS))
+        height = -(-rows // (BAND * pieces)) * BAND
+        for i in range(0, rows, height):
+            for j in range(0, cols, PATCH_COLS):
+                sizes = min(height, rows - i), min(PATCH_COLS, cols - j)
+                table.append([layer["target"] + i, layer["source"] + j, first, *sizes, start + i * cols + j, cols])
+    return np.array(table, np.int32)

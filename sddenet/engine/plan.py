@@ -106,6 +106,7 @@ class Plan:
             f["frame_size"] += shift + max(layer["rows"] for layer in self.layers)
             self.layers += [one | {end: one[end] + shift for end in ("source", "target")} for one in self.layers]
         f["product_count"] = len(self.layers)
+        f["first_frame"] = min((layer["first"] for layer in self.layers), default=f["warm"])
         f.update(seeded=policy.seeded, windowed=policy.windowed, width=shape.hidden)
         f["has_cell"] = int(shape.carry + shape.hidden > 0)
         f["activation"] = activations.NAMES.index(network.activation) if isinstance(network, MLP) else 0

@@ -11,6 +11,7 @@ import numpy as np
 
 from .. import checks
 from ..checks import Array
+from ..problem import thread_safe
 from .common import Benchmark, at, geometric_history
 
 
@@ -58,6 +59,7 @@ class Consumption(Benchmark):
     def final_discount(self) -> float:
         return math.exp(-(self.beta if self.terminal_beta is None else self.terminal_beta) * self.horizon)
 
+    @thread_safe
     def history(self, t: Array, rng: np.random.Generator, paths: int) -> Array:
         return geometric_history(t, rng, paths, (5, 10), 0.03, at(self.sigma, 0.0))
 

@@ -12,6 +12,7 @@ import numpy as np
 from .. import checks, limits
 from ..checks import Array
 from ..past import Term
+from ..problem import thread_safe
 from .common import Benchmark, at
 
 CONVEX = "Q and G positive semidefinite and R positive definite"
@@ -88,6 +89,7 @@ class LinearQuadratic(Benchmark):
             return np.asarray((self.lam * np.eye(size) + self.matrix("A1", t) + self.matrix("D")) @ self.matrix("D"))
         return np.eye(size) / (10 * self.dim) if name == "R" else self._drawn[name]
 
+    @thread_safe
     def history(self, t: Array, rng: np.random.Generator, paths: int) -> Array:
         white = rng.standard_normal((paths, len(t), self.dim))
         white *= math.sqrt(self.horizon / self.steps)

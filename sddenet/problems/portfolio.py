@@ -10,6 +10,7 @@ import numpy as np
 
 from .. import checks
 from ..checks import Array
+from ..problem import thread_safe
 from .common import Benchmark, geometric_history
 
 RUIN = 1e-12  # a smaller amount has this one's utility, which leaves a ruined path to the penalty
@@ -50,6 +51,7 @@ class Portfolio(Benchmark):
     def eta(self) -> float:
         return (math.sqrt((self.r + self.lam) ** 2 + 4 * self.mu2) - (self.r + self.lam)) / 2
 
+    @thread_safe
     def history(self, t: Array, rng: np.random.Generator, paths: int) -> Array:
         return geometric_history(t, rng, paths, (1, 5), 0.4, 0.1 * self.sigma)
 

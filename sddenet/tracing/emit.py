@@ -82,7 +82,9 @@ class _Writer:
         self.lines.append(f"    {target.at(target.size)} {statement}")
 
     def call(self, function: str, target: Place, *args: object) -> None:
-        self._access(target, [arg for arg in args if isinstance(arg, Place)], 0)
+        sources = [arg for arg in args if isinstance(arg, Place)]
+        alone = all(place.size == 1 for place in (target, *sources))  # one thread does it all
+        self._access(target, sources, int(alone))
         self.lines.append(f"{function}({', '.join(map(str, (target, *args)))})")
         self.loop = 0
 
