@@ -2,7 +2,7 @@
 
 `assemble SM` compiles the paper's six configurations. `emulate CASE ...` runs the IR that goes to
 NVIDIA's compiler on CPU threads instead, which covers what the simulator replaces: the intrinsics,
-the register-blocked product, alignment and the order of the kernel's arguments.
+the warps' products, alignment and the order of the kernel's arguments.
 """
 
 import ctypes
@@ -15,117 +15,148 @@ from unittest import mock
 import llvmlite.binding as llvm
 import numpy as np
 from cuda_cases import CASES, SIMULATED, mismatch
+from numba.cuda.cudadrv import nvvm
 
 import sddenet as sd
-from sddenet.engine import cache, cuda
-from sddenet.engine.cuda_plan import SIGNATURE, THREADS, Limits, choose_block, kernel_source
+from sddenet.engine import cuda, cuda_kernels
+from sddenet.engine.cuda_plan import Limits, choose_block, packing
 from sddenet.engine.plan import Plan
-from sddenet.kernels.compiler import nvidia
+from sddenet.kernels.compiler import launch
 from sddenet.kernels.host import target_machine
-from sddenet.kernels.primitives import Rows
 from sddenet.model import Model
 from sddenet.policy import new_policy
 from sddenet.presets import paper_network
 
 CARDS = {"80": Limits((8, 0), 108, 162 * 1024, 2**35), "90": Limits((9, 0), 132, 226 * 1024, 2**36)}
-REGISTERS = ("tid.x", "tid.y", "ntid.x", "ntid.y", "ctaid.x")
 SHARED_BYTES = 2**18
+SHIMS = f"""
+@on_chip = addrspace(3) global [{SHARED_BYTES} x i8] zeroinitializer, align 16
+declare void @warp_mma(ptr)
+define ptr @prefetch(ptr %address) {{ ret ptr null }}
+define float @fast_fdividef(float %a, float %b) {{
+  %q = fdiv float %a, %b
+  ret float %q
+}}
+define {{float, float, float, float}} @mma({", ".join(f"float %x{i}" for i in range(10))}) {{
+  %all = alloca [10 x float]
+  {" ".join(f"%p{i} = getelementptr float, ptr %all, i32 {i} store float %x{i}, ptr %p{i}" for i in range(10))}
+  call void @warp_mma(ptr %all)
+  %sums = load {{float, float, float, float}}, ptr %p6
+  ret {{float, float, float, float}} %sums
+}}"""
+me = threading.local()
+
+
+def _report(kernel, capability):
+    built = cuda_kernels.assemble(kernel, capability)
+    return {
+        "spilled": [int(n) for n in re.findall(r"(\d+) bytes (?:spill|stack frame)", built.log)],
+        "float64": built.ptx.count(".f64"),
+        "atomics": len(re.findall(r"\b(?:atom|red)\.", built.ptx)),
+        "unplaced": len(re.findall(r"\b(?:ld|st)\.(?:v\d\.)?[fusb]\d", built.ptx)),
+        "mma": "mma.sync" in built.ptx,
+        "cubin": built.cubin[:4].hex(),
+        "width": kernel.shape.width,
+    }
 
 
 def assemble(card):
-    reports = {}
+    reports, limits = {}, CARDS[card]
     for name, make in sd.problems.BUILT_IN.items():
         for kind, batch in [("lstm", 128), ("mlp", 128), *[("lstm", 16384)] * (name == "portfolio")]:
             model = Model(make())
-            plan = Plan(
-                model, new_policy(model, paper_network(model.problem, kind), True, np.random.default_rng(0)), "float32"
-            )
-            block = choose_block(plan, batch, CARDS[card])
-            kernel = cache.load_source(kernel_source(plan, block), "offline")["kernel"]
-            built = nvidia.assemble(kernel, SIGNATURE, "float32", block.width, THREADS, CARDS[card].capability)
-            reports[f"{name} {kind} {batch}"] = {
-                "registers": int(re.search(r"Used (\d+) registers", built.log)[1]),
-                "spilled": [int(n) for n in re.findall(r"(\d+) bytes (?:spill|stack frame)", built.log)],
-                "float64": built.ptx.count(".f64"),
-                "atomics": len(re.findall(r"\b(?:atom|red)\.", built.ptx)),
-                "unplaced": len(re.findall(r"\b(?:ld|st)\.(?:v\d\.)?[fusb]\d", built.ptx)),
-                "cubin": built.cubin[:4].hex(),
-                **block._asdict(),
-            }
+            policy = new_policy(model, paper_network(model.problem, kind), True, np.random.default_rng(0))
+            plan = Plan(model, policy, "float32")
+            block = choose_block(plan, batch, True, limits)
+            packing(plan, block.shape)
+            reports[f"{name} {kind} {batch}"] = _report(cuda_kernels.rollout_kernel(plan, block), limits.capability)
+            if batch > 128:
+                reports["gradient"] = _report(cuda_kernels.gradient_kernel(block.shape), limits.capability)
     return reports
 
 
-def _shims():
-    """The GPU's registers and barrier, from a table that each thread keeps under a pthread key."""
-    table = "%key = load i32, ptr @key\n%table = call ptr @pthread_getspecific(i32 %key)"
-    reads = [
-        f"define i32 @gpu_{name}() {{\n{table}\n"
-        f"%at = getelementptr i32, ptr %table, i32 {i}\n%v = load i32, ptr %at\nret i32 %v\n}}"
-        for i, name in enumerate(REGISTERS)
-    ]
-    return (
-        "\n".join(reads)
-        + f"""
-@key = global i32 0
-@barrier = global [64 x i64] zeroinitializer
-@on_chip = addrspace(3) global [{SHARED_BYTES} x i8] zeroinitializer, align 16
-declare ptr @pthread_getspecific(i32)
-declare i32 @pthread_barrier_wait(ptr)
-define void @gpu_barrier() {{
-call i32 @pthread_barrier_wait(ptr @barrier)
-ret void
-}}"""
-    )
+class Warp:
+    """32 threads that meet, and each take their own part of one result."""
+
+    def __init__(self):
+        self.given, self.barrier = [None] * 32, threading.Barrier(32, self._compute, timeout=120)
+
+    def _compute(self):
+        self.result = self.function(np.array(self.given))
+
+    def meet(self, function, value):
+        self.function, self.given[me.index % 32] = function, value
+        self.barrier.wait()
+        return self.result[me.index % 32]
 
 
-def _for_this_cpu(function, element, width):
-    from numba.cuda.cudadrv import nvvm
-
-    with mock.patch.object(nvvm, "compile_ir", wraps=nvvm.compile_ir) as compiler:
-        nvidia.assemble(function, SIGNATURE, element, width, THREADS, (9, 0))
-    module = llvm.parse_assembly(_shims())
-    for text in compiler.call_args.args[0]:
-        text = re.sub(r"(?m)^(target |!nvvm).*$", "", text).replace("__nv_", "")
-        text = text.replace("llvm.nvvm.read.ptx.sreg.", "gpu_").replace("llvm.nvvm.barrier0", "gpu_barrier")
-        module.link_in(llvm.parse_assembly(text))
-    entry = next(f.name for f in module.functions if "sddenet_simulated6kernel" in f.name)
-    return llvm.create_mcjit_compiler(module, target_machine()), entry
+def _mma(lanes):
+    """By the PTX manual's figures for mma.m16n8k8. The factors lose their last 13 bits."""
+    cut = (lanes.view(np.int32) & -(2**13)).view(np.float32).astype(float)
+    a = cut[:, :4].reshape(8, 4, 2, 2).transpose(3, 0, 2, 1).reshape(16, 8)
+    b = cut[:, 4:6].reshape(8, 4, 2).transpose(2, 1, 0).reshape(8, 8)
+    return lanes[:, 6:] + (a @ b).reshape(2, 8, 4, 2).transpose(1, 2, 0, 3).reshape(32, 4)
 
 
-def _run_on_threads(function, blocks, block, arguments, shared, dtype):
-    if not hasattr(function, "native"):
-        function.native = _for_this_cpu(function, dtype.name, block[0])
-    (engine, entry), libc = function.native, ctypes.CDLL(None)
+def _warp_mma(pointer):
+    numbers = np.ctypeslib.as_array(pointer.contents)
+    numbers[6:] = me.warp.meet(_mma, numbers)
+
+
+INT = ctypes.c_int32
+CALLBACKS = {
+    "llvm.nvvm.read.ptx.sreg.tid.x": ctypes.CFUNCTYPE(INT)(lambda: me.index),
+    "llvm.nvvm.read.ptx.sreg.ctaid.x": ctypes.CFUNCTYPE(INT)(lambda: me.block),
+    "llvm.nvvm.barrier0": ctypes.CFUNCTYPE(INT)(lambda: me.barrier.wait()),
+    "shuffle": ctypes.CFUNCTYPE(INT, INT, INT)(lambda *own: int(me.warp.meet(lambda all: all[all[:, 1], 0], own))),
+    "warp_mma": ctypes.CFUNCTYPE(None, ctypes.POINTER(ctypes.c_float * 10))(_warp_mma),
+}
+
+
+def _for_this_cpu(kernel):
+    with mock.patch.object(launch, "add_instructions"), mock.patch.object(nvvm, "compile_ir") as compiler:
+        compiler.side_effect = InterruptedError
+        try:
+            cuda_kernels.assemble(kernel, (9, 0))
+        except InterruptedError:
+            text = re.sub(r"(?m)^(target |!nvvm).*$", "", compiler.call_args.args[0]).replace("__nv_", "")
+    for name, callback in CALLBACKS.items():
+        llvm.add_symbol(name.replace("llvm.", "gpu."), ctypes.cast(callback, ctypes.c_void_p).value)
+    module = llvm.parse_assembly(SHIMS)
+    module.link_in(llvm.parse_assembly(text.replace("llvm.nvvm", "gpu.nvvm")))
+    engine = llvm.create_mcjit_compiler(module, target_machine())
     engine.finalize_object()
-    key, barrier, on_chip = (
-        ctypes.c_void_p(engine.get_global_value_address(name)) for name in ("key", "barrier", "on_chip")
-    )
-    kernel = ctypes.CFUNCTYPE(None, *[ctypes.c_int64] * len(arguments))(engine.get_function_address(entry))
-    values = [a.data.ctypes.data if isinstance(a, Rows) else a for a in arguments]
-    libc.pthread_key_create(key, None)
-    libc.pthread_barrier_init(barrier, None, block[0] * block[1])
-
-    def run(*registers):
-        table = (ctypes.c_int32 * len(REGISTERS))(*registers)
-        libc.pthread_setspecific(ctypes.c_uint.from_address(key.value), table)
-        kernel(*values)
-
-    for index in range(blocks):
-        ctypes.memset(on_chip, 0xFF, SHARED_BYTES)  # NaN
-        threads = [threading.Thread(target=run, args=(x, y, *block, index)) for x, y in np.ndindex(*block)]
-        for action in threading.Thread.start, threading.Thread.join:
-            for thread in threads:
-                action(thread)
-        assert set(ctypes.string_at(on_chip, SHARED_BYTES)[shared * dtype.itemsize :]) <= {0xFF}, (
-            "a write past the shared memory"
-        )
+    return engine
 
 
-def emulate(case, dtype, paths, processors, shared, hidden):
+def _on_threads(kernel):
+    engine, count = _for_this_cpu(kernel), kernel.shape.threads
+    on_chip, used = engine.get_global_value_address("on_chip"), kernel.shared * np.dtype(kernel.shape.element).itemsize
+
+    def run(values, **own):
+        vars(me).update(own)
+        ctypes.CFUNCTYPE(None, *[ctypes.c_int64] * len(values))(engine.get_function_address("kernel"))(*values)
+
+    def start(blocks, *arguments):
+        values = [value.ctypes.data if isinstance(value, np.ndarray) else value for value in arguments]
+        for block in range(blocks):
+            ctypes.memset(on_chip, 0xFF, SHARED_BYTES)  # NaN
+            warps, shared = [Warp() for _ in range(count // 32)], {"block": block, "barrier": threading.Barrier(count)}
+            places = [{"index": index, "warp": warps[index // 32], **shared} for index in range(count)]
+            threads = [threading.Thread(target=run, args=(values,), kwargs=place) for place in places]
+            for action in threading.Thread.start, threading.Thread.join:
+                for thread in threads:
+                    action(thread)
+            assert set(ctypes.string_at(on_chip, SHARED_BYTES)[used:]) <= {0xFF}, "a write past the shared memory"
+
+    return start
+
+
+def emulate(case, dtype, paths, processors, hidden):
     problem, network, risk = CASES[case]
     network = type(network)(**{**vars(network), "hidden": json.loads(hidden)})
-    card = Limits((9, 0), int(processors), int(shared), 2**30)
-    with mock.patch.object(cuda, "SIMULATED", card), mock.patch.object(nvidia, "simulate", _run_on_threads):
+    card = Limits((9, 0), int(processors), 200_000, 2**30, threads=64)
+    with mock.patch.object(cuda, "SIMULATED", card), mock.patch.object(cuda_kernels, "in_simulator", _on_threads):
         return mismatch(problem(), network, risk, SIMULATED, int(paths), dtype)
 
 

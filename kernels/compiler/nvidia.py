@@ -42,9 +42,7 @@ def _unroll_marked_loops(module: Any) -> None:
         for header in (block for block in function.blocks if getattr(block, "unrolled", False)):
             loop = ir.MDValue(module, [], str(len(module.metadata)))
             loop.operands = loop, module.add_metadata(["llvm.loop.unroll.full"])
-            for block in function.blocks:
-                if any(operand is header for operand in block.terminator.operands):
-                    block.terminator.set_metadata("llvm.loop", loop)
+            header.terminator.set_metadata("llvm.loop", loop)  # the compiler moves this test to the loop's end
 
 
 def lower(function: Callable[..., Any], signature: str, element: str, symbol: str) -> list[str]:
