@@ -44,20 +44,22 @@ def main() -> None:
 @device_option
 @_several("--case", "names", PAPER)
 @rival_option
-@click.option("--batch", type=COUNT, default=128)
+@click.option("--batch", "batches", type=COUNT, multiple=True, default=[128], help="May be repeated.")
 @click.option("--dtype", type=click.Choice(DTYPES), default="float32")
 @click.option("--threads", type=click.IntRange(1, core_count()), default=core_count())
 @click.option("--turns", type=COUNT, default=7, help="Timed turns of each rival.")
 @click.option("--memory/--no-memory", default=True, help="Measure peak memory.")
 @_out("steps")
 def steps_command(
-    names: Sequence[str], frameworks: Sequence[str], turns: int, memory: bool, out: Path, **sizes: Any
-) -> None:
+    names: Sequence[str], batches: Sequence[int], frameworks: Sequence[str], turns: int, memory: bool, out: Path,
+    **sizes: Any,
+) -> None:  # fmt: skip
     """Time a training step beside JAX and PyTorch.
 
     The rival torch-compile is left out by default, as it compiles slowly.
     """
-    steps.run([Case(name, **sizes) for name in names], list(dict.fromkeys(frameworks)), turns, memory, out)
+    cases = [Case(name, batch, **sizes) for name in dict.fromkeys(names) for batch in batches]
+    steps.run(cases, list(dict.fromkeys(frameworks)), turns, memory, out)
 
 
 @main.command("scaling")

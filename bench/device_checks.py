@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import itertools
 import subprocess
 import sys
 import time
@@ -22,6 +23,7 @@ from .rivals.ours import Ours
 
 # Each network, and each problem, once: a gradient check and a sanitizer take many launches' time.
 DIAGONAL = [f"{problem}-{network}" for problem, network in zip(SMALL, NETWORKS, strict=True)]
+RAGGED = (37, 601, 1201)  # batches that an H100 runs at each width of tile, with the last tile part full
 GAP_TOLERANCE = 0.002  # of the reference's objective: this shows that training works, not how well
 
 
@@ -51,9 +53,9 @@ def _against_cpu(case: Case) -> str:
     error = parity.require_same("given noise", pair[0].own_gradient(*inputs), pair[1].own_gradient(*inputs), case.dtype)
     outcomes = []
     for rival in pair:
-        rival.run(2 * (case.dtype == "float64"))  # in float32, Adam would blow up the rounding of tiny gradients
+        rival.run(4 * (case.dtype == "float64"))  # in float32, Adam would blow up the rounding of tiny gradients
         engine = rival.stepper.engine
-        gradient, totals = map(engine.to_host, engine.gradient(rival.stepper.sampler, range(case.batch), 2, case.batch))
+        gradient, totals = map(engine.to_host, engine.gradient(rival.stepper.sampler, range(case.batch), 4, case.batch))
         outcomes.append((totals[0], {"the gradient": gradient}))
     own = parity.require_same("own noise", outcomes[0], outcomes[1], case.dtype)
     return f"error {error:.1e} on given noise, {own:.1e} on its own"
@@ -62,8 +64,10 @@ def _against_cpu(case: Case) -> str:
 def cpu_parity(device: str, problem: str, dtype: str) -> None:
     """Every network with a ragged batch, and in float32 the paper's sizes too."""
     names = [f"{problem}-{network}" for network in NETWORKS]
-    paper = [Case(name, device=device) for name in names if name in PAPER and dtype == "float32"]
-    _each([*(Case(name, 37, dtype, device).small() for name in names), *paper], _against_cpu)
+    batches = np.roll(RAGGED, list(SMALL).index(problem)).tolist()  # so that each network meets each width
+    small = [Case(name, batch, dtype, device).small() for name, batch in zip(names, itertools.cycle(batches))]
+    paper = [Case(name, batch, device=device) for name in names if name in PAPER for batch in (128, 2048)]
+    _each([*small, *paper * (dtype == "float32")], _against_cpu)
 
 
 def _gradient(case: Case) -> str:
@@ -82,16 +86,16 @@ def gradients(device: str) -> None:
 
 def _launch(case: Case) -> str:
     rival = Ours(case)
-    rival.run(2)
+    rival.run(3)
     recording = rival.stepper.engine.record(rival.stepper.sampler, range(case.batch))
     if not np.isfinite(recording.objective).all():
         raise AssertionError("The objective is not finite.")
     return "ran"
 
 
-def launches(device: str) -> None:
-    """Work for a sanitizer to watch. The larger batch puts several paths in a block, and leaves one ragged."""
-    _each((Case(name, batch, device=device).small() for name in DIAGONAL for batch in (5, 601)), _launch)
+def launches(device: str, name: str) -> None:
+    """Work for a sanitizer to watch."""
+    _each((Case(name, batch, device=device).small() for batch in RAGGED), _launch)
 
 
 def training(device: str) -> None:

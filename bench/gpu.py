@@ -19,6 +19,7 @@ from sddenet.engine.device import DTYPES, core_count
 
 from . import report
 from .cases import SMALL
+from .device_checks import DIAGONAL
 from .report import Row
 
 CHECK_SECONDS = 170  # for the checks, which run side by side
@@ -64,45 +65,38 @@ def _checks(device: str, sanitizer: str) -> list[Part]:
         return [sys.executable, "-m", "bench.device_checks", name, device, *more]
 
     watched = [
-        Part(tool, [sanitizer, "--tool", tool, "--error-exitcode", "1", "--print-limit", "20", *check("launches")])
+        Part(f"{tool}, {name}", [sanitizer, f"--tool={tool}", "--error-exitcode=1", *check("launches", name)])
+        for name in DIAGONAL
         for tool in SANITIZERS
     ]
     return [
         Part("versions", check("versions")),
         *(Part(f"parity, {name}, {dtype}", check("cpu_parity", name, dtype)) for name in SMALL for dtype in DTYPES),
         Part("gradients", check("gradients")),
-        *(watched if device == "cuda" else [Part("launches, with no sanitizer", check("launches"))]),
+        *(watched if device == "cuda" else [Part("launches, with no sanitizer", check("launches", DIAGONAL[0]))]),
         Part("training", check("training")),
     ]
 
 
 def run(device: str, frameworks: Sequence[str], sanitizer: str, out: Path) -> bool:
     """Whether every part passed."""
-    started, batches = time.monotonic(), BATCHES[device]
+    started = time.monotonic()
 
     def left(seconds: float) -> float:
         return max(started + seconds - time.monotonic(), 0.0)
 
-    with ThreadPoolExecutor(core_count()) as pool:
+    with ThreadPoolExecutor(2 * core_count()) as pool:
         rows = list(pool.map(lambda part: run_part(part, left(CHECK_SECONDS)), _checks(device, sanitizer)))
     report.save(out, {"parts": rows}, device=device)
     with tempfile.TemporaryDirectory() as folder:
-        for index, batch in enumerate(batches):
-            options = [
-                f"--device={device}",
-                f"--batch={batch}",
-                "--turns=3",
-                "--no-memory",
-                f"--out={folder}/{batch}.h5",
-            ]
-            command = [sys.executable, "-m", "bench", "steps", *options, *(f"--rival={name}" for name in frameworks)]
-            rows.append(
-                run_part(Part(f"timings, batch {batch}", command), left(TOTAL_SECONDS) / (len(batches) - index))
-            )
-            report.save(out, {"parts": rows}, device=device)
-            for path in Path(folder).glob("*.h5"):
-                with h5py.File(path) as source, h5py.File(out, "a") as target:
-                    source.copy("steps", target, f"batch {path.stem}")
-                    target[f"batch {path.stem}"].attrs.update(source.attrs)
+        timings = Path(folder, "steps.h5")
+        options = [*(f"--batch={batch}" for batch in BATCHES[device]), *(f"--rival={name}" for name in frameworks)]
+        command = [sys.executable, "-m", "bench", "steps", f"--device={device}", "--turns=3", "--no-memory", *options]
+        rows.append(run_part(Part("timings", [*command, f"--out={timings}"]), left(TOTAL_SECONDS)))
+        report.save(out, {"parts": rows}, device=device)
+        if timings.exists():
+            with h5py.File(timings) as source, h5py.File(out, "a") as target:
+                source.copy("steps", target)
+                target["steps"].attrs.update(source.attrs)
     report.show(f"Checks and timings on {device}", rows, ["part", "status", "seconds"])
     return all(row["status"] == "passed" for row in rows)

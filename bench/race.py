@@ -37,12 +37,34 @@ class Track(contextlib.ExitStack):
         super().__init__()
         self.turns, self.seconds, self.retune = turns, seconds, retune
         self.pools: dict[tuple[str, int], ProcessPoolExecutor] = {}
+        self.own: dict[tuple[str, str], ProcessPoolExecutor] = {}  # for one rival on cases of one name
         self.choices: dict[tuple[str, str], dict[str, Any]] = {}
 
     def _call(self, name: str, case: Case, function: Callable[..., Any], *args: Any) -> Any:
+        if (name, case.name) in self.own:
+            return self.own[name, case.name].submit(function, *args).result()
         if (name, case.threads) not in self.pools:
             self.pools[name, case.threads] = self.enter_context(worker.start(case.threads))
         return self.pools[name, case.threads].submit(function, *args).result()
+
+    def compile_ahead(self, groups: Sequence[Sequence[Case]], names: Sequence[str]) -> None:
+        """JAX takes minutes to compile, so each group of cases gets a process, and all compile before any is timed."""
+        jobs = []
+        for name in names:
+            if name == "jax":
+                for group in groups:
+                    pool = self.own[name, group[0].name] = self.enter_context(worker.start(group[0].threads))
+                    jobs.append(pool.submit(worker.compile_ahead, name, group))
+            else:
+                pool = self.pools[name, groups[0][0].threads] = self.enter_context(worker.start(groups[0][0].threads))
+                jobs.append(pool.submit(worker.compile_ahead, name, [case for group in groups for case in group]))
+        for job in jobs:
+            job.result()
+
+    def release(self, case: Case) -> None:
+        """End the processes that served only this case's name, and so free their GPU memory."""
+        for key in [key for key in self.own if key[1] == case.name]:
+            self.own.pop(key).shutdown()
 
     def _prepare(self, name: str, case: Case) -> float:
         if self.retune or (name, case.name) not in self.choices:

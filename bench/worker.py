@@ -7,6 +7,7 @@ import multiprocessing
 import os
 import re
 import time
+from collections.abc import Sequence
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 from typing import Any
@@ -28,6 +29,10 @@ def start(threads: int) -> ProcessPoolExecutor:
     finally:
         os.sched_setaffinity(0, cores)
     return pool
+
+
+def compile_ahead(name: str, cases: Sequence[Case]) -> None:
+    rival_class(name).compile_ahead(cases)
 
 
 def tune(name: str, case: Case) -> dict[str, Any]:

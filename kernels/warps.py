@@ -15,7 +15,7 @@ from .primitives import Rows, thread, thread_count, thread_index
 WARP, BAND, STRIP = 32, 16, 8
 MOST_BANDS = 4  # that a warp takes at once
 PATCH_COLS = 32
-OVERRUN = 8 * BAND * STRIP  # numbers that a warp may fetch, and not use, beyond the last band
+OVERRUN = 16 * BAND * STRIP  # numbers that a warp may fetch, and not use, beyond the last band
 
 
 class Shape(NamedTuple):

@@ -1,6 +1,7 @@
 """The benchmark's rivals do the same work as sddenet, and its harness reports what happened."""
 
 import itertools
+import re
 import sys
 
 import h5py
@@ -64,8 +65,8 @@ def test_device_parity_names_a_planted_fault_and_goes_on(monkeypatch, capsys):
     with pytest.raises(AssertionError, match="Failed cases: 1"):
         device_checks.cpu_parity("cpu", "markowitz", "float64")
     printed = capsys.readouterr().out
-    assert "markowitz-gru, float64, 37 paths: FAILED" in printed
-    assert "markowitz-mlp, float64, 37 paths: error" in printed
+    assert re.search(r"markowitz-gru, float64, \d+ paths: FAILED", printed)
+    assert re.search(r"markowitz-mlp, float64, \d+ paths: error", printed)
 
 
 def test_operations_count_the_warm_up_of_the_cell_alone():

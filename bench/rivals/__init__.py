@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import importlib
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -28,6 +29,10 @@ class Rival:
 
     def __init__(self, case: Case, **choices: Any) -> None:
         self.case = case
+
+    @classmethod
+    def compile_ahead(cls, cases: Sequence[Case]) -> None:
+        """Do now what is slow in building these cases, and keep it for this process."""
 
     @classmethod
     def tune(cls, case: Case) -> dict[str, Any]:

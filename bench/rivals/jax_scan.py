@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import dataclasses
 import functools
 import timeit
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any
 
 import jax
@@ -14,11 +16,17 @@ import numpy as np
 from sddenet.checks import Array
 from sddenet.policy import Policy
 
+from .. import parity
 from ..cases import RATE, Case
 from ..equations import Framework, equations_for
 from . import Rival, parameters
 
-UNROLLS = {"cpu": (1, 2, 4), "cuda": (1, 4, 10, 20)}  # a GPU gains more, as each turn of a loop costs launches
+_ahead: dict[tuple[str, int], Any] = {}  # compiled steps by case and unroll, and under 0 the gradient
+
+
+def _unrolls(case: Case) -> tuple[int, ...]:
+    """A small batch on a GPU gains most, as each turn of a loop costs launches."""
+    return (1, 2, 4) if case.device == "cpu" else (4, 10, 20) if case.batch <= 1024 else (1, 4)
 
 
 def _lstm(w: Any, state: Any, x: Any, t: Any) -> Any:
@@ -52,12 +60,19 @@ class JaxScan(Rival):
         weights = self._weights(policy)
         mean, square = ({name: self._array(np.zeros(w.shape)) for name, w in weights.items()} for _ in range(2))
         self.state = weights, mean, square, jax.device_put(np.int32(1), self.device)
-        self.step = jax.jit(self._step, donate_argnums=0).lower(self.state).compile()
+        self.step = _ahead.get((repr(case), unroll)) or jax.jit(self._step, donate_argnums=0).lower(self.state).compile()
+
+    @classmethod
+    def compile_ahead(cls, cases: Sequence[Case]) -> None:
+        with ThreadPoolExecutor() as pool:
+            builds = [pool.submit(cls, case, unroll) for case in cases for unroll in _unrolls(case)]
+            builds[0].result().gradient(*parity.inputs(cases[0]))
+            _ahead.update({(repr(rival.case), rival.unroll): rival.step for rival in map(Future.result, builds)})
 
     @classmethod
     def tune(cls, case: Case) -> dict[str, Any]:
         with ThreadPoolExecutor() as pool:  # compiled side by side, then timed in turn
-            trials = list(pool.map(functools.partial(cls, case), UNROLLS[case.device]))
+            trials = list(pool.map(functools.partial(cls, case), _unrolls(case)))
         times = [[timeit.timeit(functools.partial(trial.run, 2), number=1) for trial in trials] for _ in range(3)]
         return {"unroll": trials[np.min(times, axis=0).argmin()].unroll}
 
@@ -67,13 +82,13 @@ class JaxScan(Rival):
     def _weights(self, policy: Policy) -> dict[str, Any]:
         return {name: self._array(value.T) for name, value in parameters(policy.weights).items()}
 
-    def _warm_up(self, w: Any, history: Any) -> Any:
+    def _warm_up(self, w: Any, history: Any, unroll: int) -> Any:
         width = len(w["recurrent"])
         start = jnp.pad(history[0], ((0, 0), (0, width)))[:, :width]  # the state may be the wider one
         inputs = history[1:-1], self.clock[: -self.model.steps]
-        return jax.lax.scan(lambda s, xt: (_lstm(w, s, *xt), None), (start, start), inputs, unroll=self.unroll)[0]
+        return jax.lax.scan(lambda s, xt: (_lstm(w, s, *xt), None), (start, start), inputs, unroll=unroll)[0]
 
-    def _loss(self, w: Any, history: Any, noise: Any) -> Any:
+    def _loss(self, w: Any, history: Any, noise: Any, unroll: int) -> Any:
         eq, recurrent, (steps, batch, _), n, m = self.equations, "gates" in w, noise.shape, self.model.n, self.model.m
         if recurrent:
             w = {**w, "stacked": jnp.concatenate([w["recurrent"], w["gates"]])}
@@ -92,8 +107,9 @@ class JaxScan(Rival):
             orders = None if orders is None else _shifted(orders, u)
             return (new, eq.next_memory(y, x, new, *delayed), state, window, orders), (x, y, u)
 
-        start = history[-1], eq.first_memory(history), self._warm_up(w, history) if recurrent else None, window, orders
-        end, (x, y, u) = jax.lax.scan(advance, start, (self.clock[-steps:], noise, known), unroll=self.unroll)
+        state = self._warm_up(w, history, unroll) if recurrent else None
+        start = history[-1], eq.first_memory(history), state, window, orders
+        end, (x, y, u) = jax.lax.scan(advance, start, (self.clock[-steps:], noise, known), unroll=unroll)
         return eq.loss(jnp.concatenate([x, end[0][None]]), jnp.concatenate([y, end[1][None]]), u).mean()
 
     def sample(self, iteration: Any) -> tuple[Any, Any]:
@@ -106,7 +122,7 @@ class JaxScan(Rival):
 
     def _step(self, state: Any) -> Any:
         weights, mean, square, count = state
-        gradient = jax.grad(self._loss)(weights, *self.sample(count))
+        gradient = jax.grad(self._loss)(weights, *self.sample(count), self.unroll)
         mean = jax.tree.map(lambda a, g: 0.9 * a + 0.1 * g, mean, gradient)
         square = jax.tree.map(lambda a, g: 0.999 * a + 0.001 * g * g, square, gradient)
         first, second = (1 - beta ** count.astype(self.case.dtype) for beta in (0.9, 0.999))
@@ -122,7 +138,9 @@ class JaxScan(Rival):
 
     def gradient(self, policy: Policy, history: Array, noise: Array) -> tuple[float, dict[str, Array]]:
         inputs = (self._array(array.swapaxes(0, 1)) for array in (history, noise))
-        loss, gradient = jax.jit(jax.value_and_grad(self._loss))(self._weights(policy), *inputs)
+        key = repr(dataclasses.replace(self.case, batch=len(noise))), 0
+        _ahead.setdefault(key, jax.jit(jax.value_and_grad(functools.partial(self._loss, unroll=1))))
+        loss, gradient = _ahead[key](self._weights(policy), *inputs)
         return float(loss), {name: np.asarray(value).T for name, value in gradient.items()}
 
     def device_bytes(self) -> int:

@@ -2,6 +2,10 @@
 
 from __future__ import annotations
 
+import gc
+import importlib
+from collections.abc import Sequence
+
 from sddenet.checks import Array
 from sddenet.engine import new_engine
 from sddenet.engine.device import choose_device
@@ -16,9 +20,17 @@ from . import Rival, parameters
 class Ours(Rival):
     def __init__(self, case: Case) -> None:
         super().__init__(case)
+        if case.device == "cuda":  # the last case's tape would stay in this process's pool
+            gc.collect()
+            importlib.import_module("cupy").get_default_memory_pool().free_all_blocks()
         self.model, policy = case.build()
         self.device, self.iteration = choose_device(case.device, case.threads), 0
         self.stepper = Stepper(self.model, policy, self.device, case.dtype, case.batch, 0, paper=True)
+
+    @classmethod
+    def compile_ahead(cls, cases: Sequence[Case]) -> None:
+        for case in cases:
+            cls(case)
 
     def run(self, steps: int) -> None:
         for _ in range(steps):
@@ -34,7 +46,7 @@ class Ours(Rival):
     def own_gradient(self, policy: Policy, history: Array, noise: Array) -> tuple[float, dict[str, Array]]:
         """In sddenet's layout, which also covers the cells that the frameworks' versions lack."""
         dtype, paths = self.case.dtype, range(len(noise))
-        engine = new_engine(self.model, policy, self.device, dtype, len(paths), training=True)
+        engine = new_engine(self.model, policy, self.device, dtype, self.case.batch, training=True)
         sampler = Sampler(self.model, 0, "parity", dtype, history=history, noise=noise)
         gradient = engine.to_host(engine.gradient(sampler, paths)[0]) / len(paths)
         objective, penalty, _ = engine.scores(sampler, paths)

@@ -91,15 +91,18 @@ class Warp:
             bits = builder.insert_element(bits, word, i)
         return builder.bitcast(bits, self.real)
 
-    def _split(self, numbers: Numbers, rounding: int) -> tuple[Numbers, Numbers]:
-        """Rounding one side's high parts is enough to leave the dropped product without a bias."""
+    def _split(self, numbers: Numbers, rounded: bool) -> tuple[Numbers, Numbers]:
         builder = self.builder
-        bits = (builder.add(builder.bitcast(number, INT32), INT32(rounding)) for number in numbers)
+        bits = (builder.add(builder.bitcast(number, INT32), INT32(rounded * 2**12)) for number in numbers)
         high = [builder.bitcast(builder.and_(word, INT32(HIGH_BITS)), FLOAT) for word in bits]
         return high, [builder.fsub(number, part) for number, part in zip(numbers, high, strict=True)]
 
-    def accumulate(self, sums: list[list[Any]], left: list[list[Numbers]], right: list[list[Numbers]]) -> None:
-        """sums[band][square] += Σ left[strip][band] @ right[strip][square]."""
+    def accumulate(self, sums: list[list[Any]], left: list[list[Numbers]], right: list[list[Numbers]], packed: bool) -> None:
+        """sums[band][square] += Σ left[strip][band] @ right[strip][square].
+
+        Rounding one side's high parts leaves the dropped product without a bias. The other side's
+        are used as they were loaded, so that is the side whose registers are in order: the left, if `packed`.
+        """
         cells = list(itertools.product(range(len(sums)), range(len(sums[0]))))
         if not self.shape.tensor_cores:
             for (bands, squares), half, t in itertools.product(zip(left, right, strict=True), range(2), range(4)):
@@ -109,7 +112,7 @@ class Warp:
                     self.add_outer(sums[m][n], a[m], b[n])
             return
         highs_and_lows = [
-            ([self._split(band, 2**12) for band in bands], [self._split(square, 0) for square in squares])
+            ([self._split(band, not packed) for band in bands], [self._split(square, packed) for square in squares])
             for bands, squares in zip(left, right, strict=True)
         ]
         for m, n in cells:
@@ -135,36 +138,37 @@ class Warp:
 def _stream(warp: Warp, packed: Any, b: Any, depth: Any, bands: int, paths: tuple[Any, int], use: Callable[..., None]) -> None:
     """Hand `use` the strips, two at a time, with the thread's `paths` (first, count) of their rows of b.
 
-    The next few strips are fetched before the present ones are used, as they may come from far away.
+    Strips are fetched some way ahead of their use, as they may come from far away.
     """
-    builder, group = warp.builder, max(warp.shape.ahead // bands // 2 * 2, 2)
+    builder, group = warp.builder, max(warp.shape.ahead // bands // 2 * 2, 4)
     strips = builder.udiv(warp.index(depth, STRIP - 1), INT64(STRIP))
 
-    def fetch(first: Any) -> Numbers:
-        places = (warp.index((band, strips), first, strip) for strip in range(group) for band in range(bands))
-        fours = (warp.index((place, BAND * STRIP), (warp.lane, 4)) for place in places)
-        return [number for at in fours for number in warp.load(packed, at, 4, constant=True)]
+    def fetch(strip: Any, band: int) -> Numbers:
+        place = warp.index((band, strips), strip)
+        return warp.load(packed, warp.index((place, BAND * STRIP), (warp.lane, 4)), 4, constant=True)
 
-    def work(weights: Numbers, first: Any, chosen: range, guarded: bool) -> None:
+    def work(first: Any, chosen: range, guarded: bool) -> None:
         def row(strip: int, half: int) -> Numbers:
             k = warp.index((first, STRIP), strip * STRIP + 4 * half, warp.t)
             at = warp.index((k, warp.width), paths[0])
             return warp.load_if(warp.below(k, depth), b, at, paths[1]) if guarded else warp.load(b, at, paths[1])
 
-        left = [[weights[4 * (strip * bands + band) :][:4] for band in range(bands)] for strip in chosen]
+        left = [[warp.read(slots) for slots in held[strip]] for strip in chosen]
         use(left, [[row(strip, 0), row(strip, 1)] for strip in chosen])
 
-    coming, whole = warp.slots(fetch(0)), builder.udiv(depth, INT64(group * STRIP))
+    held = [[warp.slots(fetch(strip, band)) for band in range(bands)] for strip in range(group)]
+    whole = builder.udiv(depth, INT64(group * STRIP))
     with cgutils.for_range(builder, whole) as turn:
-        first, weights = warp.index((turn.index, group)), warp.read(coming)
-        for slot, number in zip(coming, fetch(warp.index(first, group)), strict=True):
-            builder.store(number, slot)
-        for strip in range(0, group, 2):
-            work(weights, first, range(strip, strip + 2), False)
-    first, weights = warp.index((whole, group)), warp.read(coming)
+        first = warp.index((turn.index, group))
+        for pair in (range(strip, strip + 2) for strip in range(0, group, 2)):
+            work(first, pair, False)
+            for strip, band in itertools.product(pair, range(bands)):
+                for slot, number in zip(held[strip][band], fetch(warp.index(first, group + strip), band), strict=True):
+                    builder.store(number, slot)
+    first = warp.index((whole, group))
     for strip in range(group):
         with builder.if_then(warp.below(warp.index(first, strip), strips)):
-            work(weights, first, range(strip, strip + 1), True)
+            work(first, range(strip, strip + 1), True)
 
 
 def _multiply_wide(warp: Warp, bands: int, packed: Any, b: Any, depth: Any) -> tuple[Any, list[Numbers]]:
@@ -173,7 +177,7 @@ def _multiply_wide(warp: Warp, bands: int, packed: Any, b: Any, depth: Any) -> t
     sums = [[warp.slots([warp.zero] * 4) for _ in range(squares)] for _ in range(bands)]
 
     def use(left: Any, rows: Any) -> None:
-        warp.accumulate(sums, left, [[list(square) for square in zip(*pair, strict=True)] for pair in rows])
+        warp.accumulate(sums, left, [[list(square) for square in zip(*pair, strict=True)] for pair in rows], True)
 
     _stream(warp, packed, b, depth, bands, (warp.index((warp.g, squares)), squares), use)
     rows = [[square[2 * half + i] for i in range(2) for square in band] for band in sums for half in range(2)]
@@ -228,6 +232,7 @@ def _patch(warp: Warp, bands: int, left: Any, rows: Any, right: Any, cols: Any, 
             sums,
             [[[a[2 * m + half][k + i] for i in (0, 1) for half in (0, 1)] for m in range(bands)] for k in (0, 2)],
             [[square[k : k + 2] for square in b] for k in (0, 2)],
+            False,
         )
     return sums
 
