@@ -152,10 +152,10 @@ def _on_threads(kernel):
     return start
 
 
-def emulate(case, dtype, paths, processors, hidden):
+def emulate(case, dtype, paths, hidden):
     problem, network, risk = CASES[case]
     network = type(network)(**{**vars(network), "hidden": json.loads(hidden)})
-    card = Limits((9, 0), int(processors), 200_000, 2**30, threads=64)
+    card = Limits((9, 0), 1, 200_000, 2**30, threads=64)
     with mock.patch.object(cuda, "SIMULATED", card), mock.patch.object(cuda_kernels, "in_simulator", _on_threads):
         return mismatch(problem(), network, risk, SIMULATED, int(paths), dtype)
 

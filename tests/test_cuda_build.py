@@ -37,24 +37,23 @@ def offline(*arguments):
 @pytest.mark.parametrize("card", ["80", "90"])
 def test_the_papers_configurations_assemble_cleanly(card):
     reports = offline("assemble", card)
-    assert len(reports) == 7
+    assert len(reports) == 8
     for name, report in reports.items():
         assert report["cubin"] == b"\x7fELF".hex(), name
         assert report["spilled"] == [0, 0, 0], name
         assert report["float64"] == report["atomics"] == 0, name
         assert report["unplaced"] == 0, f"{name} has accesses whose memory space is not known"
-        assert report["scratch_on_chip"], name
-        assert report["weights_on_chip"] == (not name.startswith("lq")), name
+        assert report["mma"] == (report["width"] >= 8), name
 
 
 @needs_compiler
 @pytest.mark.parametrize(
-    ("case", "dtype", "paths", "processors", "shared", "hidden", "tolerance"),
-    [("lstm", "float64", 2, 4, 200_000, 70, 1e-12), ("mlp", "float32", 19, 1, 60_000, [150, 67], 2e-5)],
-    ids=["a path a block, weights on chip", "wide tiles, weights streamed"],
+    ("case", "dtype", "paths", "hidden", "tolerance"),
+    [("lstm", "float32", 2, 17, 2e-6), ("mlp", "float32", 17, [70, 37], 2e-6), ("sloped", "float64", 9, [3], 1e-12)],
+    ids=["a path a block", "tensor cores", "shuffles"],
 )
-def test_the_compiled_build_matches_the_cpu(case, dtype, paths, processors, shared, hidden, tolerance):
-    assert offline("emulate", case, dtype, paths, processors, shared, hidden) < tolerance
+def test_the_compiled_build_matches_the_cpu(case, dtype, paths, hidden, tolerance):
+    assert offline("emulate", case, dtype, paths, hidden) < tolerance
 
 
 @pytest.mark.parametrize("name", sd.problems.BUILT_IN)
@@ -64,10 +63,10 @@ def test_blocks_fill_the_card_and_fit_it(name, kind):
     policy = new_policy(model, paper_network(model.problem, kind), True, np.random.default_rng(0))
     for limits in H100, SMALL:
         for paths in 1, 128, 16_384:
-            block = choose_block(Plan(model, policy, "float32"), paths, limits)
+            block = choose_block(Plan(model, policy, "float32"), paths, True, limits)
             assert 4 * block.shared <= limits.shared
-            assert block.width * block.height == limits.threads
-    narrow, wide = (choose_block(Plan(model, policy, "float32"), paths, H100).width for paths in (128, 16_384))
+            assert block.fields["scratch_at"] >= 0
+    narrow, wide = (choose_block(Plan(model, policy, "float32"), n, True, H100).shape.width for n in (128, 16_384))
     assert narrow == (4 if name == "lq" else 1)
     assert wide >= 8
 
@@ -88,7 +87,7 @@ def test_cuda_without_a_gpu_says_what_to_install(monkeypatch):
 
 
 @pytest.mark.parametrize("case", CASES)
-@pytest.mark.parametrize(("dtype", "paths", "tolerance"), [("float64", 33, 1e-12), ("float32", 5000, 2e-5)])
+@pytest.mark.parametrize(("dtype", "paths", "tolerance"), [("float64", 33, 1e-12), ("float64", 1201, 1e-12), ("float32", 601, 2e-5), ("float32", 5000, 2e-5)])
 def test_a_gpu_matches_the_cpu(gpu, case, dtype, paths, tolerance):
     problem, network, risk = CASES[case]
     assert mismatch(problem(), network, risk, gpu, paths, dtype) < tolerance

@@ -16,11 +16,11 @@ def spoil(monkeypatch, when):
     step = Stepper.step
 
     def spoilt(self, iteration, rate):
-        gradient = self.engine._gradient
+        sums = self.engine._sums
         if when(iteration):
-            self.engine._gradient = lambda: gradient() * np.nan
+            self.engine._sums = lambda: (sums()[0] * np.nan, sums()[1])
         step(self, iteration, rate)
-        vars(self.engine).pop("_gradient", None)
+        vars(self.engine).pop("_sums", None)
 
     monkeypatch.setattr(Stepper, "step", spoilt)
 
