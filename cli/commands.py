@@ -45,6 +45,10 @@ def _aside() -> contextlib.AbstractContextManager[Any]:
 
 @click.command()
 @options.problem_options()
+@click.option("--method", default="global", metavar="NAME", help="global (default), or hybrid for Hybrid-Now.")
+@click.option(
+    "--guide", metavar="NAME", help="Whose paths Hybrid-Now starts on: global (default), constant or FILE.h5."
+)
 @options.network_options
 @options.training_options
 @click.option("--seed", type=COUNT, help="Default: 0.")
@@ -65,13 +69,19 @@ def train(
     from ..problems import BUILT_IN
     from ..progress import announcing
     from ..ranks import Ranks
+    from ..storage import load_run
     from . import loading
 
     ranks = Ranks(loading.wants_mpi(mpi))
     with ranks.together(), announcing(), _aside():
         values = loading.parse_assignments(assignments)
         problem = loading.build_problem(loading.find_problem(spec), values)
-        network = loading.build_network(values, **{name: settings.pop(name) for name in NETWORK_OPTIONS})
+        default = "mlp" if settings["method"] == "hybrid" else "lstm"
+        network = loading.build_network(
+            values, default=default, **{name: settings.pop(name) for name in NETWORK_OPTIONS}
+        )
+        if (guide := settings["guide"]) and (guide.endswith(".h5") or Path(guide).is_file()):
+            settings["guide"] = load_run(guide).policy
         if out is None and not settings["resume"]:
             name = spec.strip().lower()
             out = _free_name(name if name in BUILT_IN else type(problem).__name__.lower())

@@ -185,12 +185,14 @@ def build_problem(source: Any, values: dict[str, Any]) -> Problem:
     return problem
 
 
-def build_network(values: dict[str, Any], policy: str | None, **options: str | None) -> Network | None:
+def build_network(
+    values: dict[str, Any], policy: str | None, default: str = "lstm", **options: str | None
+) -> Network | None:
     """The network from its options and any `policy.NAME` values, or None if nothing is said of it."""
     settings = {name: parse_value(text) for name, text in options.items() if text is not None}
     settings |= {"kind": policy.lower()} if policy else {}
     settings |= {name.removeprefix(POLICY): value for name, value in values.items() if name.startswith(POLICY)}
-    return network_from({"kind": "lstm"} | settings) if settings else None
+    return network_from({"kind": default} | settings) if settings else None
 
 
 def wants_mpi(flag: bool | None) -> bool:

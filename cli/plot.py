@@ -22,7 +22,9 @@ def _load(path: str, *kinds: str) -> Any:
 
 @click.command()
 @click.argument("files", nargs=-1, required=True)
-@click.option("--kind", metavar="KIND", help="overview, curves, paths, fans, distribution or sweep. Default: by FILES.")
+@click.option(
+    "--kind", metavar="KIND", help="overview, curves, paths, fans, distribution, values or sweep. Default: by FILES."
+)
 @click.option(
     "--x", metavar="NAME", help="For curves, iteration (default) or seconds. For a sweep, a name on its grid."
 )

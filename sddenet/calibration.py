@@ -8,6 +8,7 @@ from __future__ import annotations
 import dataclasses
 import math
 from collections.abc import Callable
+from typing import Any
 
 import numpy as np
 
@@ -125,7 +126,7 @@ class Pilot:
             scales = np.maximum(self._scales(control, first), distance / 2)
         return control, np.select([scales > 0, first > 0], [scales, first], 1.0)
 
-    def record(self, policy: Policy) -> Recording:
+    def record(self, policy: Any) -> Recording:
         engine = new_engine(self.model, policy, self.device, "float64", self.paths)
         engine.poll = self.poll
         return engine.record(self.sampler, range(min(self.paths, 256)))

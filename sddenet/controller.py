@@ -106,15 +106,15 @@ class Controller:
         return flattened([signals[term.signal]._read(term.at(k)) for term in policy.terms])
 
     def _advance(self, observation: Array, k: int) -> Array:
-        policy, carry = self.policy, self._carry
+        policy, carry, weights = self.policy, self._carry, self.policy.weights_at(k)
         inputs = np.append((observation - policy.centre) * policy.spread, (policy.clock[policy.warm + k], 1.0))
         if isinstance(policy.network, MLP):
             window = np.append(carry, inputs)
-            hidden = self._cell.reference(policy.weights, policy.network.activation, window)
+            hidden = self._cell.reference(weights, policy.network.activation, window)
             self._carry = window[policy.windowed :][: len(carry)]
         else:
-            hidden, self._carry, self._memory = self._cell.reference(policy.weights, carry, self._memory, inputs)
-        raw = policy.weights["output"] @ np.concatenate([carry, inputs, hidden])[self._shape.layers[-1].source :]
+            hidden, self._carry, self._memory = self._cell.reference(weights, carry, self._memory, inputs)
+        raw = weights["output"] @ np.concatenate([carry, inputs, hidden])[self._shape.layers[-1].source :]
         levels = policy.gain * raw + policy.shift
         mapped = [controls.REFERENCE[kind](z) for kind, z in zip(policy.maps, levels, strict=True)]
         return np.asarray(np.clip(policy.offset + policy.scale * mapped, policy.low, policy.high))

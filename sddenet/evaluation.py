@@ -23,6 +23,7 @@ from .problem import Problem
 from .ranks import ALONE, Ranks
 from .risk import Risk, as_risk
 from .sampling import Sampler, shaped_history, shaped_noise
+from .staged import StagedPolicy
 
 TEST_PATHS = 65_536
 
@@ -125,6 +126,8 @@ def as_policy(model: Model, policy: Any) -> Any:
     policy = getattr(policy, "policy", policy)
     if isinstance(policy, Network) or (isinstance(policy, type) and issubclass(policy, Network)):
         raise TypeError(f"{policy!r} is not trained. Pass sd.train(problem, network).policy.")
+    if isinstance(policy, StagedPolicy):
+        return policy.rule(model)
     if isinstance(policy, Policy) or callable(policy):
         return policy
     name = "A policy that is neither trained nor a function (t, x, u)"
@@ -168,6 +171,11 @@ class Trial:
     def losses(self, scores: Array) -> Array:
         """What training minimises, path by path."""
         return np.asarray(costs(self.model, scores[0], self.risk) + scores[1])
+
+    def capped_losses(self, scores: Array) -> Array:
+        """The very largest penalties are capped, or one path in thousands would decide every comparison."""
+        with np.errstate(all="ignore"):
+            return self.losses(np.stack([scores[0], np.minimum(scores[1], np.quantile(scores[1], 0.998))]))
 
     def compare(self, scores: Array, other: Array) -> Comparison:
         ours, theirs = (costs(self.model, s[0], self.risk) for s in (scores, other))

@@ -8,19 +8,22 @@ import functools
 import inspect
 import warnings
 from collections.abc import Callable
+from typing import Any
 
 import numpy as np
 
 from .checks import Array
 from .divergence import DivergenceError
-from .evaluation import Trial, trajectories
+from .evaluation import Trial, as_policy, trajectories
 from .policy import constant_policy
 from .problem import Problem
 from .result import Result
 from .run import Run
 from .sampling import Sampler
+from .staged import StagedPolicy
 
 SAMPLE_PATHS, SAMPLE_VALUES, SAMPLE_OBJECTIVES = 256, 2**17, 4096
+VALUED_PATHS = 16
 DEAD_OUTPUT = "A ReLU output ended dead: its control is always at the bound. Use output='smooth'."
 
 
@@ -35,6 +38,14 @@ def _samples(trial: Trial, policies: dict[str, object], objective: Array) -> dic
     return samples
 
 
+def _sample_values(trial: Trial, policy: StagedPolicy, count: int) -> Array:
+    """The critics along the first sample paths."""
+    model = trial.model
+    sample = trajectories(model, policy.rule(model), trial.sampler, min(count, VALUED_PATHS), trial.device)
+    pasts = (np.concatenate([sample.history[:, :-1], sample.x[:, : k + 1]], axis=1) for k in range(model.steps))
+    return np.column_stack([policy.value(model.times[k], x, sample.u[:, :k]) for k, x in enumerate(pasts)])
+
+
 def _curve_reference(run: Run) -> float | None:
     """The known solution on the validation paths, as a level for the training curve."""
     sampler = Sampler(run.model, run.settings.seed, "validation", "float64", paired=run.watch.sampler.paired)
@@ -44,9 +55,9 @@ def _curve_reference(run: Run) -> float | None:
     return None
 
 
-def add_evidence(result: Result, run: Run, pause: Callable[[], object]) -> None:
+def add_evidence(result: Result, run: Run, pause: Callable[[], object], guide: Any = None) -> None:
     """All ranks call `pause` together, between the long parts."""
-    model, settings, policy = run.model, run.settings, result.policy
+    model, settings, policy = run.model, run.settings, as_policy(run.model, result.policy)
     paths = 4 if run.device.simulated else settings.test_paths
     sampler = Sampler(model, settings.seed, "test", "float64")
     trial = Trial(model, sampler, paths, run.device, settings.risk, run.ranks, run.poll)
@@ -57,11 +68,15 @@ def add_evidence(result: Result, run: Run, pause: Callable[[], object]) -> None:
     pause()
     with contextlib.suppress(DivergenceError):  # the trained policy may be the only one that stays finite
         result.constant = trial.compare(scores, trial.scores(constant_policy(model, run.constant)))
+    if guide is not None:
+        result.guide = trial.compare(scores, trial.scores(as_policy(model, guide), "the guide"))
     shown: dict[str, object] = {"": policy}
     if reference is not None:
         shown["reference_"], result.curve_reference = model.problem.solution, _curve_reference(run)
     result.samples = _samples(trial, shown, scores[0])
-    if run.dead_outputs(policy).any():
+    if isinstance(result.policy, StagedPolicy):
+        result.samples["value"] = _sample_values(trial, result.policy, len(result.samples["x"]))
+    if run.dead_outputs(result.policy).any():
         result.notes.append(DEAD_OUTPUT)
         if run.ranks.rank == 0:
             warnings.warn(DEAD_OUTPUT, RuntimeWarning, stacklevel=4)

@@ -52,7 +52,8 @@ def training_curves(axes: Axes, groups: Groups, x: str, gap: bool) -> None:
                 values = 100 * (values - reference) / abs(reference) * (-1 if result.problem["maximize"] else 1)
             elif reference is not None:
                 entries["reference"] = axes.axhline(reference, color="0.3", linestyle=":", linewidth=1)
-            entries[name] = axes.plot(result.curve[x], values, color=f"C{index}", linewidth=1.1)[0]
+            marker = "" if result.residuals is None else "o"  # Hybrid-Now has a point for its guide and each sweep
+            entries[name] = axes.plot(result.curve[x], values, color=f"C{index}", linewidth=1.1, marker=marker)[0]
             drawn.extend(values[np.isfinite(values)])
     if gap:
         axes.set_yscale("symlog", linthresh=0.01, linscale=0.5)
@@ -150,8 +151,12 @@ def solution_slices(axes: Axes, solution: Solution, slope: bool) -> None:
     _name(axes, "x1", "∂u/∂x1" if slope else "value of going on" if facts["obstacle"] else "u", lines)
 
 
-def residuals(axes: Axes, solution: Solution) -> None:
-    steps = len(solution.residuals)
-    axes.plot(np.arange(steps) / steps * solution.problem["horizon"], solution.residuals)
+def sample_values(axes: Axes, result: Result, paths: int) -> None:
+    axes.plot(result.samples["t"][:-1], result.samples["value"][:paths].T, linewidth=1.1)
+    _name(axes, "time", "value still to come")
+
+
+def residuals(axes: Axes, values: Any, horizon: float) -> None:
+    axes.plot(np.arange(len(values)) / len(values) * horizon, values)
     axes.set_ylim(bottom=0)
-    _name(axes, "t", "root mean square residual")
+    _name(axes, "time", "root mean square residual")

@@ -23,6 +23,7 @@ KINDS = {  # and the options that each takes
     "paths": ("names", "paths"),
     "fans": ("names",),
     "distribution": (),
+    "values": ("paths",),
     "sweep": ("x",),
     "solution": (),
 }
@@ -53,7 +54,7 @@ def _groups(source: Any) -> panels.Groups:
         groups = {label(point["values"]) or "trained": source.results(i) for i, point in enumerate(source.points)}
         return {name: results for name, results in groups.items() if results}
     if isinstance(source, Result):
-        source = {source.policy.network.kind: source}
+        source = {source.policy.network.kind if source.residuals is None else "hybrid": source}
     elif isinstance(source, list | tuple):
         source = {f"run {index + 1}": result for index, result in enumerate(source)}
     if isinstance(source, Mapping):
@@ -87,6 +88,13 @@ def _signals(result: Result, panel: Callable[..., None], names: Sequence[str] | 
     return [together] if len(together) <= 3 else rows
 
 
+def _values(result: Result, paths: int) -> Rows:
+    if result.residuals is None:
+        return []
+    residuals = partial(panels.residuals, values=result.residuals, horizon=result.policy.horizon)
+    return [[partial(panels.sample_values, result=result, paths=paths), residuals]]
+
+
 def _of_run(result: Result, kind: str, x: str | None, names: Sequence[str] | str | None, paths: int | None) -> Rows:
     if "x" not in result.samples:
         if kind == "overview":
@@ -99,8 +107,13 @@ def _of_run(result: Result, kind: str, x: str | None, names: Sequence[str] | str
         return [[histogram]]
     fans = kind == "fans" or (kind == "overview" and paths is None and "reference_x" not in result.samples)
     count = 3 if paths is None else checks.whole("paths", paths, 1, len(result.samples["x"]))
+    values = _values(result, count)
+    if kind == "values":
+        if not values:
+            raise ValueError("The global method learns no value function. Train with --method hybrid for one.")
+        return values
     rows = _signals(result, panels.quantile_fan if fans else partial(panels.sample_paths, paths=count), names)
-    return [[*_curves(_groups(result), x)[0], histogram], *rows] if kind == "overview" else rows
+    return [[*_curves(_groups(result), x)[0], histogram], *rows, *values] if kind == "overview" else rows
 
 
 def _of_sweep(sweep: Sweep, x: str | None) -> Rows:
@@ -115,7 +128,8 @@ def _of_solution(solution: Solution) -> Rows:
     slope = partial(panels.solution_slices, solution=solution, slope=True)
     if solution.settings["method"] == "deep-bsde":
         return [[slope]]
-    return [[partial(slope, slope=False), slope, partial(panels.residuals, solution=solution)]]
+    residuals = partial(panels.residuals, values=solution.residuals, horizon=solution.problem["horizon"])
+    return [[partial(slope, slope=False), slope, residuals]]
 
 
 def plot(
@@ -126,7 +140,7 @@ def plot(
 ) -> Figure:  # fmt: skip
     """A figure of one run, of several or of a sweep, which is also saved if a `path` is given.
 
-    kind   "overview", "curves", "paths", "fans", "distribution" or "sweep". Default: by the source.
+    kind   "overview", "curves", "paths", "fans", "distribution", "values" or "sweep". Default: by the source.
     x      For curves, "iteration" or "seconds". For a sweep, one of the grid's names.
     names  The states and controls to show. Default: the first five of each.
     paths  How many sample paths to show. Default: 3.

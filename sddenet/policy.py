@@ -85,6 +85,9 @@ class Policy:
         rows = 1 if isinstance(network, SlopedMLP) else self.control_dim
         return shape._replace(layers=[*shape.layers, Layer("output", rows, cols, source, target, warms_up=False)])
 
+    def weights_at(self, k: int) -> dict[str, Array]:
+        return self.weights
+
     def flat_weights(self) -> Array:
         return np.concatenate([self.weights[layer.name].ravel() for layer in self.shape.layers])
 

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 from .checks import Array
 from .evaluation import Comparison, Estimate, plus_minus, table
 from .policy import Policy
+from .staged import StagedPolicy
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -29,10 +30,22 @@ class Result:
     notes: list[str] = field(default_factory=list)
     test: Estimate | None = None  # on fresh paths, in float64
     constant: Comparison | None = None  # the best constant control, on the same paths
+    guide: Comparison | None = None  # the policy whose paths Hybrid-Now started from, likewise
     half_step: Estimate | None = None  # the same problem, solved again with half the step
     curve_reference: float | None = None  # the reference policy on the validation paths
-    samples: dict[str, Array] = field(default_factory=dict)  # t, x, u, objective; reference_x, reference_u
+    samples: dict[str, Array] = field(default_factory=dict)  # t, x, u, objective; reference_x, reference_u; value
     checkpoint: dict[str, Any] | None = None  # what an unfinished run needs to go on
+
+    def value(self, t: float, x: Any, u: Any = None) -> Array:
+        """Hybrid-Now's value function at one time of the grid. See `StagedPolicy.value`."""
+        if not isinstance(self.policy, StagedPolicy):
+            raise ValueError("The global method learns no value function. Train with method='hybrid' for one.")
+        return self.policy.value(t, x, u)
+
+    @property
+    def residuals(self) -> Array | None:
+        """The root mean square error of each step's critic, or None for the global method."""
+        return self.policy.residuals if isinstance(self.policy, StagedPolicy) else None
 
     def save(self, path: str | os.PathLike[str], *, overwrite: bool = False) -> None:
         """Write one HDF5 file, atomically. An existing file is replaced only with `overwrite`."""
@@ -52,6 +65,11 @@ class Result:
             rows.append(
                 ("gain over best constant", plus_minus(-self.constant.difference, self.constant.difference_stderr))
             )
+        if self.guide:
+            rows.append(("gain over the guide", plus_minus(-self.guide.difference, self.guide.difference_stderr)))
+        if isinstance(self.policy, StagedPolicy):
+            rows.append(("critic's value at time 0", f"{self.policy.start_value:.6g}"))
+            rows.append(("largest residual", f"{self.policy.residuals.max():.3g}"))
         if self.half_step and self.test:
             change = plus_minus(
                 self.half_step.mean - self.test.mean, (self.half_step.stderr**2 + self.test.stderr**2) ** 0.5
@@ -70,7 +88,11 @@ class Result:
         """Plain values, for JSON."""
         estimate = self.test.summary() if self.test else dict.fromkeys(("objective", "stderr", "gap"))
         constant, half_step = self.constant, self.half_step
+        if isinstance(self.policy, StagedPolicy):
+            estimate |= {"value": self.policy.start_value, "residual": float(self.policy.residuals.max())}
+            estimate |= {"gain_over_guide": self.guide and -self.guide.difference}
         return estimate | {
+            "method": self.settings.get("method", "global"),
             "seconds": self.seconds,
             "iterations": self.iterations,
             "finished": self.finished,

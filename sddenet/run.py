@@ -67,9 +67,9 @@ class Run:
         if isinstance(policy, Network):
             policy = new_policy(model, policy, fixed_history(model) is None, generator(self.settings.seed, "weights"))
         self._new_stepper(policy)  # refuses a policy that does not fit the problem or the memory, before the pilots
-        self.constant, scales = self.pilot.best_constant()
+        self.constant, self.scales = self.pilot.best_constant()
         if isinstance(start, Network) and not policy.network.plain:
-            policy = self.pilot.aim(policy, self.constant, scales)
+            policy = self.pilot.aim(policy, self.constant, self.scales)
         self.best = self.good = policy
         self._begin(policy)
         with np.errstate(all="ignore"):
@@ -214,7 +214,7 @@ class Run:
         )
         if np.isfinite(before).all() and np.isfinite(losses).all():
             gain, error = mean_and_error(before - losses, self.watch.sampler.paired)
-            spread, worse = self._spread(losses), gain < -2 * error
+            spread, worse = self.spread(losses), gain < -2 * error
             # The next round may bring half as much. A large error means that the policy is still moving.
             self.levelled_off = not worthwhile((-gain if worse else max(gain, 0) / 2) + error, spread, effort)
             log.debug("Round to %d: gain %.3g, spread %.3g, error %.3g", self.iteration, gain, spread, error)
@@ -229,15 +229,11 @@ class Run:
             self._begin(self.best if fixed else self.pilot.restandardise(self.best))
 
     def _losses(self, policy: Policy, paths: int) -> Any:
-        """The very largest penalties are capped, or one path in thousands would decide every comparison."""
         paths = self.watch.paths if self.device.simulated else min(paths, 16 * VALIDATION_PATHS)
         judge = Trial(self.model, self.watch.sampler, paths, self.device, self.settings.risk, self.ranks, self.poll)
-        scores = judge.run(new_engine(self.model, policy, self.device, self.settings.dtype, paths))
-        with np.errstate(all="ignore"):
-            scores[1] = np.minimum(scores[1], np.quantile(scores[1], 0.998))
-            return judge.losses(scores)
+        return judge.capped_losses(judge.run(new_engine(self.model, policy, self.device, self.settings.dtype, paths)))
 
-    def _spread(self, losses: Any) -> float:
+    def spread(self, losses: Any) -> float:
         """The scale that gains are measured on. Like them, it ignores a constant added to the cost."""
         low, high = np.quantile(losses, [0.05, 0.95])
         return float(high - low) / 3.3 or float(np.nan_to_num(self.start_loss - losses.mean(), posinf=0.0))

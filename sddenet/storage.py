@@ -19,6 +19,7 @@ from .networks import MLP, NETWORKS, SlopedMLP, network_from
 from .past import Term
 from .policy import Policy
 from .result import Result
+from .staged import StagedPolicy
 
 _POLICY_ARRAYS = {
     "past_controls": ("time", "control"),
@@ -39,6 +40,7 @@ _SAMPLE_AXES = {
     "x": ("path", "time", "state"),
     "u": ("path", "step", "control"),
     "objective": ("path",),
+    "value": ("path", "step"),
 }
 
 
@@ -87,6 +89,27 @@ def _read_policy(group: h5py.Group, kinds: dict[str, Any] = NETWORKS) -> Policy:
     return policy
 
 
+def _write_staged(group: h5py.Group, policy: StagedPolicy) -> None:
+    hdf5.put_attributes(group, {"start_value": policy.start_value})
+    hdf5.put_array(group, "residuals", policy.residuals, "step")
+    for name, first, weights in (
+        ("actor", policy, policy.actor_weights),
+        ("critic", policy.critic, policy.critic_weights),
+    ):
+        _write_policy(group.create_group(name), first)
+        hdf5.put_array(group, f"{name}_weights", weights, "step", "weight")
+
+
+def _read_staged(group: h5py.Group) -> StagedPolicy:
+    actor, critic = (_read_policy(group[name], {"mlp": MLP}) for name in ("actor", "critic"))
+    arrays = hdf5.get_arrays(group)
+    shapes = {"actor_weights": (actor.steps, actor.parameter_count), "residuals": (actor.steps,)}
+    shapes["critic_weights"] = actor.steps, critic.parameter_count
+    if {name: array.shape for name, array in arrays.items()} != shapes:
+        raise ValueError("the steps' weights do not fit their networks")
+    return StagedPolicy(**vars(actor), critic=critic, **arrays, **hdf5.get_attributes(group))
+
+
 def _write_estimate(group: h5py.Group, name: str, estimate: Estimate | Comparison | None) -> None:
     if estimate is not None:
         hdf5.put_attributes(group.create_group(name), vars(estimate) | {"reference": None})
@@ -104,12 +127,15 @@ def write_result(group: h5py.Group, result: Result) -> None:
     hdf5.put_attributes(group, {name: getattr(result, name) for name in _RUN_FACTS})
     for name in _DOCUMENTS:
         hdf5.put_json(group, name, getattr(result, name))
-    _write_policy(group.create_group("policy"), result.policy)
+    if isinstance(result.policy, StagedPolicy):
+        _write_staged(group.create_group("stages"), result.policy)
+    else:
+        _write_policy(group.create_group("policy"), result.policy)
     for name, values in result.curve.items():
         hdf5.put_array(group, f"curve/{name}", values, "point")
     for name, values in result.samples.items():
         hdf5.put_array(group, f"samples/{name}", values, *_SAMPLE_AXES[name.removeprefix("reference_")])
-    for name in "test", "constant", "half_step":
+    for name in "test", "constant", "guide", "half_step":
         _write_estimate(group, name, getattr(result, name))
     if result.checkpoint is not None:
         state = group.create_group("checkpoint")
@@ -132,11 +158,12 @@ def read_result(group: h5py.Group) -> Result:
         if missing := set(keys.split()) - documents[name].keys():
             raise ValueError(f"its {name} lacks {', '.join(sorted(missing))}")
     return Result(
-        policy=_read_policy(group["policy"]),
+        policy=_read_staged(group["stages"]) if "stages" in group else _read_policy(group["policy"]),
         curve=hdf5.get_arrays(group["curve"]),
         samples=hdf5.get_arrays(group["samples"]) if "samples" in group else {},
         test=_read_estimate(group, "test", Estimate),
         constant=_read_estimate(group, "constant", Comparison),
+        guide=_read_estimate(group, "guide", Comparison),
         half_step=_read_estimate(group, "half_step", Estimate),
         checkpoint=checkpoint,
         **{name: facts[name] for name in _RUN_FACTS if name in facts},

@@ -20,6 +20,7 @@ from .engine.device import choose_device
 from .evidence import add_evidence, with_half_step
 from .files import claimed, destination
 from .interrupts import Interrupts, Stop, promptly
+from .local.hybrid_training import train_hybrid
 from .model import Model
 from .problem import Problem
 from .progress import Progress, announcing, on_display, progress_bar
@@ -31,6 +32,13 @@ from .settings import require_room, resolve, resolve_saved
 from .storage import load_run
 
 log = logging.getLogger("sddenet")
+METHODS = "global", "hybrid"
+CHECKPOINT_EVERY = 30.0
+
+
+def _refuse_global_options(options: dict[str, Any]) -> None:
+    if given := [name for name, value in options.items() if value]:
+        raise ValueError(f"Hybrid-Now has no use for {' or '.join(given)}. Leave that out, or use the global method.")
 
 
 def _refuse_changes(out: object, changes: list[str]) -> None:
@@ -79,6 +87,8 @@ def train(
     problem: Problem,
     policy: Any = None,
     *,
+    method: str = "global",
+    guide: Any = None,
     iterations: int | None = None,
     batch_size: int | None = None,
     seed: int | None = None,
@@ -95,19 +105,28 @@ def train(
     out: str | os.PathLike[str] | None = None,
     overwrite: bool = False,
     resume: bool = False,
-    checkpoint_every: float = 30.0,
+    checkpoint_every: float = CHECKPOINT_EVERY,
     mpi: bool = False,
 ) -> Result:
     """Find a policy, and estimate its objective on fresh paths. docs/reference.md describes each keyword.
 
     Ctrl-C returns what has been learned so far, with `finished` false. `callback` gets each new point
-    of the training curve, and stops the run by returning True.
+    of the training curve, and stops the run by returning True. Neither holds for
+    method="hybrid", which docs/methods.md describes.
     """
     began, ranks = time.perf_counter(), Ranks(mpi)
     asked = {
         "iterations": iterations, "batch_size": batch_size, "seed": seed, "dtype": dtype, "risk": risk,
         "learning_rate": learning_rate, "preset": preset, "test_paths": test_paths,
     }  # fmt: skip
+    if checks.choice("method", method, METHODS) == "hybrid":
+        given = {"preset": preset, "half_step": half_step, "callback": callback, "resume": resume, "mpi": mpi}
+        _refuse_global_options(given | {"checkpoint_every": checkpoint_every != CHECKPOINT_EVERY})
+        return train_hybrid(problem, policy, guide, asked, device, threads, progress, out, overwrite)
+    if guide is not None:
+        raise ValueError(
+            "Only Hybrid-Now has a guide. Add --method hybrid (method='hybrid' in Python), or leave it out."
+        )
     show = ranks.rank == 0 and (on_display() if progress is None else progress)
     with ranks.together(), Interrupts(alone=ranks.size == 1) as interrupts, contextlib.ExitStack() as stack:
         stack.enter_context(announcing() if show else contextlib.nullcontext())
@@ -125,6 +144,10 @@ def train(
             raise ValueError("To resume, name the run's file with --out (out= in Python).")
         else:
             saved = ranks.on_first(lambda: load_run(out))
+            if saved.settings.get("method") == "hybrid":
+                raise ValueError(
+                    f"Cannot resume {out}: it holds a finished Hybrid-Now run. Train anew in another file."
+                )
             start, settings, changes = resolve_saved(saved, problem, policy, asked)
             _refuse_changes(out, changes)
             record, began = dict(saved.settings), began - saved.seconds
