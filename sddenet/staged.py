@@ -59,7 +59,7 @@ class StagedPolicy(Policy):
         def hybrid_policy(t: float, x: Any, u: Any) -> Any:
             k = round(t / model.h)
             if self.terms is None:
-                observation = _flattened(model.problem.observe(t, x, u))
+                observation: Any = _flattened(model.problem.observe(t, x, u))
             else:
                 observation = np.concatenate([{"x": x, "u": u}[term.signal]._read(term.at(k)) for term in self.terms])
             return control_of(self.with_weights(self.actor_weights[k]), observation)

@@ -26,7 +26,7 @@ from .mover import Mover
 from .pool import Stage, moments, penalty_cap
 
 FIRST_FIT = 10  # times the iterations of the later fits, which start warm
-LATER_RATE = 0.2  # of the first fit's
+LATER_RATE = 0.3  # of the first fit's
 HELD_OUT = 8  # one state in so many is kept from the critic, to measure its residual
 OUTPUT_MAP = "maps", "offset", "scale", "gain", "shift", "low", "high"
 
@@ -88,9 +88,8 @@ class Sweep:
             fresh = generator(self.fitter.seed, "targets", self.fitter.iteration).standard_normal(stage.noise.shape)
             noises = [side * self.model.h**0.5 * fresh for side in (1, -1)]
         controls = np.clip(control_of(actor, self.seen[k]), stage.low, stage.high)
-        following, costs, penalties = self.mover.step(
-            *(np.tile(part, (len(noises), 1)) for part in (stage.rows, controls)), np.vstack(noises), k
-        )
+        rows, controls = (np.tile(part, (len(noises), 1)) for part in (stage.rows, controls))
+        following, costs, penalties = self.mover.step(rows, controls, np.vstack(noises), k)
         penalties = np.minimum(penalties, penalty_cap(penalties, self.spread))
         totals = costs + penalties + later.value(self.mover.for_critic(following, k + 1))
         return np.asarray(totals.reshape(len(noises), -1).mean(axis=0))
@@ -113,8 +112,9 @@ class Sweep:
         critic = dataclasses.replace(critics[0], terms=terms, scale=np.array([model.sign]), problem=None)
         fields = vars(self.aimed) | {name: getattr(first, name) for name in ("centre", "spread", "weights", "windowed")}
         fields |= {"terms": terms if model.observe is None else None, "problem": model.problem}
+        fields["clock"] = np.zeros(model.steps)
         return StagedPolicy(
-            **fields | {"clock": np.zeros(model.steps)},
+            **fields,
             actor_weights=np.stack([actor.flat_weights() for actor in actors]),
             critic=dataclasses.replace(critic, state_dim=model.n),
             critic_weights=np.stack([one.flat_weights() for one in critics]),

@@ -42,8 +42,9 @@ DEFAULTS = {"iterations": 100, "batch_size": 256, "learning_rate": 0.01}
 GUIDES = "global", "constant"
 GUIDE_ITERATIONS = 500
 SWEEPS, SETBACKS = 6, 1  # at most; a setback is a sweep that ends worse than the policy it explored with
-SHAKE, FADE = 0.5, 0.7  # the first sweep's shake, in the control's scales, and what is left of it for the next
-AGREEMENT = 1e-3  # of the spread of the paths' costs
+SHAKE = 0.5  # of the first sweep, in the control's scales
+FADE, RETREAT = 0.7, 0.35  # what is left of the shake after a gain, and after a setback
+AGREEMENT, DOUBT = 1e-3, 0.05  # of the spread of the paths' costs
 VALIDATION_PATHS = 16_384
 WIDEST = 128  # default layer
 
@@ -103,7 +104,8 @@ class _Search:
         return Sweep(self.mover, stages, aimed, spread).run(iterations, peak)
 
     def best(self, iterations: int, peak: float) -> StagedPolicy:
-        found, shake, setbacks = [], SHAKE, 0
+        found: list[tuple[float, StagedPolicy]] = []
+        shake, setbacks = SHAKE, 0
         while not self.agreed and len(found) < SWEEPS and setbacks <= SETBACKS:
             policy = self._sweep(len(found), shake, iterations, peak)
             losses = self._validate(policy, "a sweep's policy")
@@ -112,7 +114,7 @@ class _Search:
             self.agreed = abs(gain) <= AGREEMENT * self.run.spread(losses)
             if gain > 0:
                 self.guide, self.losses = policy, losses
-            shake, setbacks = shake * (FADE if gain > 0 else FADE**2), setbacks + (gain <= 0)
+            shake, setbacks = shake * (FADE if gain > 0 else RETREAT), setbacks + (gain <= 0)
             log.debug("Sweep %d: gain %.3g ± %.3g, value %.5g", len(found), gain, error, policy.start_value)
         return min(found, key=lambda pair: pair[0])[1]
 
@@ -130,6 +132,17 @@ def _reporter(stack: contextlib.ExitStack, length: int) -> Callable[[int], None]
     stack.enter_context(announcing())
     bar = stack.enter_context(progress_bar(0))
     return lambda done: bar.show(done, (done // length + 1) * length) if bar.due() else None
+
+
+def _doubts(result: Result, policy: StagedPolicy, sign: float, spread: float) -> list[str]:
+    assert result.test is not None
+    assert result.guide is not None
+    notes, achieved = [], result.test.mean + sign * result.test.penalty
+    if abs(policy.start_value - achieved) > DOUBT * spread + 4 * result.test.stderr:
+        notes.append("The critics' value is far from the simulated one, so they are not accurate. Try a larger batch.")
+    if result.guide.difference > DOUBT * spread / 10 + 4 * result.guide.difference_stderr:
+        notes.append("The guide's policy is better. If you need no value function, use the global method.")
+    return notes
 
 
 def train_hybrid(
@@ -167,6 +180,7 @@ def train_hybrid(
             levelled_off=search.agreed or None,
         )  # fmt: skip
         add_evidence(result, run, lambda: None, first)
+        result.notes += _doubts(result, best, model.sign, run.spread(search.losses))
         result.seconds = run.clock()
         if target:
             result.save(target, overwrite=overwrite)
