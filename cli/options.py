@@ -61,7 +61,7 @@ risk_option = click.option(
 )
 training_options = _group(
     click.option("--preset", metavar="paper", help="Use the paper's network and training settings."),
-    click.option("--iterations", type=COUNT, help="Default: until training levels off; for hybrid, 100 a fit."),
+    click.option("--iterations", type=COUNT, help="Default: until training levels off; for hybrid, 200 a fit."),
     click.option("--batch-size", type=COUNT, help="Paths per iteration. Default: 128, or 256 for hybrid."),
     click.option("--learning-rate", type=float, help="Adam's peak rate."),
     click.option("--dtype", metavar="TYPE", help="float32 (default) or float64, for training."),

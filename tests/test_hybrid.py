@@ -83,7 +83,7 @@ def test_the_window_moves_as_the_problem_does():
 
 def test_the_actors_gradient_through_a_critic_matches_differences():
     mover, network = mixed_mover(), sd.MLP((6, 6), 0.0, "tanh")
-    stages = explore(mover, [0.0, 0.5], np.array([0.2, 0.2]), 1.0, 0)
+    stages = explore(mover, [0.0, 0.5], np.array([0.2, 0.2]), Mixed.control_bounds, 1.0, 0)
     critic = random_policy(make(state_dim=mover.window.size + 1), network)
     problem = Sweep(mover, stages, None, 1.0).actor_problem(3, Frozen(critic))
     assert sd.gradcheck(problem, random_policy(problem, network), device="cpu", threads=1).error < 1e-6
@@ -109,6 +109,13 @@ def test_a_delayed_control_reaches_its_optimum_and_its_value(delayed):
     assert_allclose(delayed.samples["value"][:, 2], (exact + error)[:16], rtol=1e-9)
     assert delayed.residuals.shape == (6,)
     assert 0 < delayed.residuals.min() <= delayed.residuals.max() < 0.2 * exact.std()
+
+
+def test_a_best_control_that_jumps_between_steps_is_followed():
+    problem = make(running=lambda t, x, u: 1 + np.sum((u - np.cos(4 * np.pi * t)) ** 2))
+    result = sd.train(problem, **QUICK | {"guide": None})
+    assert_allclose(result.samples["u"][0, :, 0], [1, -1, 1, -1], atol=0.02)
+    assert result.notes == []
 
 
 def test_the_controller_gives_the_simulated_controls(delayed):

@@ -27,6 +27,7 @@ from .pool import Stage, moments, penalty_cap
 
 FIRST_FIT = 10  # times the iterations of the later fits, which start warm
 LATER_RATE = 0.3  # of the first fit's
+REFITS, TRAVELLING = 3, 0.4  # an actor is fitted again if a weight went that share of the way that Adam could take it
 HELD_OUT = 8  # one state in so many is kept from the critic, to measure its residual
 OUTPUT_MAP = "maps", "offset", "scale", "gain", "shift", "low", "high"
 
@@ -81,6 +82,16 @@ class Sweep:
         rows = np.hstack([stage.rows, stage.low, stage.high, *([] if self.brownian else [stage.noise])])
         return _Acting(rows, lambda row: window.for_actor(row, k), cost, model)
 
+    def _actor(self, k: int, actor: Policy, later: Policy, iterations: int, peak: float) -> Policy:
+        """The best control may jump from one step to the next, and then a warm start needs higher rates."""
+        problem = self.actor_problem(k, Frozen(later))
+        for rate in peak * 2.0 ** np.arange(1 + REFITS):
+            before = actor.weights["output"]
+            actor, _ = self.fitter.fit(problem, actor, iterations, rate, f"the actor of step {k}")
+            if abs(actor.weights["output"] - before).max() < TRAVELLING * rate * iterations / 2:
+                break
+        return actor
+
     def _targets(self, k: int, actor: Policy, later: Frozen) -> Array:
         """Each state's cost from here on. Opposite Brownian increments cancel most of its noise."""
         stage, noises = self.stages[k], [self.stages[k].noise]
@@ -127,7 +138,7 @@ class Sweep:
         fitted: list[tuple[Policy, Policy, float]] = []
         for k in reversed(range(self.model.steps)):
             effort = (iterations, LATER_RATE * peak) if fitted else (FIRST_FIT * iterations, peak)
-            actor, _ = self.fitter.fit(self.actor_problem(k, Frozen(critic)), actor, *effort, f"the actor of step {k}")
+            actor = self._actor(k, actor, critic, *effort)
             critic, residual = self._critic(k, actor, critic, *effort)
             fitted.append((actor, critic, residual))
         return self._staged(*zip(*fitted[::-1], strict=True))

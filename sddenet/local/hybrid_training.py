@@ -38,7 +38,7 @@ from .pool import explore
 from .window import Window
 
 log = logging.getLogger("sddenet")
-DEFAULTS = {"iterations": 100, "batch_size": 256, "learning_rate": 0.01}
+DEFAULTS = {"iterations": 200, "batch_size": 256, "learning_rate": 0.01}
 GUIDES = "global", "constant"
 GUIDE_ITERATIONS = 500
 SWEEPS, SETBACKS = 6, 1  # at most; a setback is a sweep that ends worse than the policy it explored with
@@ -87,6 +87,11 @@ class _Search:
         self.guide, self.losses = guide, self._validate(guide, "the guide")
         self.agreed = False
 
+    @property
+    def spread(self) -> float:
+        """Of the paths' costs under the guide. Without noise, a share of their size stands in for it."""
+        return max(self.run.spread(self.losses), 0.05 * abs(float(self.losses.mean()))) or 1.0
+
     def _validate(self, policy: Any, name: str) -> checks.Array:
         scores = self.judge.scores(as_policy(self.model, policy), name)
         objective, penalty = scores[:2, : self.run.watch.paths].mean(axis=1)
@@ -95,12 +100,12 @@ class _Search:
         return self.judge.capped_losses(scores)
 
     def _sweep(self, index: int, shake: float, iterations: int, peak: float) -> StagedPolicy:
-        pilot, spread = self.run.pilot, self.run.spread(self.losses) or 1.0
+        pilot, spread = self.run.pilot, self.spread
         controls = pilot.record(as_policy(self.model, self.guide)).u
         scales = np.maximum(self.run.scales, controls.std(axis=(0, 1)))
         fresh = new_policy(self.model, self.network, False, generator(0))
         aimed = pilot.aim(fresh, np.clip(controls.mean(axis=(0, 1)), fresh.low, fresh.high), scales)
-        stages = explore(self.mover, self.guide, shake * scales, spread, index)
+        stages = explore(self.mover, self.guide, shake * scales, (aimed.low, aimed.high), spread, index)
         return Sweep(self.mover, stages, aimed, spread).run(iterations, peak)
 
     def best(self, iterations: int, peak: float) -> StagedPolicy:
@@ -111,7 +116,7 @@ class _Search:
             losses = self._validate(policy, "a sweep's policy")
             found.append((losses.mean(), policy))
             gain, error = mean_and_error(self.losses - losses, self.judge.sampler.paired)
-            self.agreed = abs(gain) <= AGREEMENT * self.run.spread(losses)
+            self.agreed = abs(gain) <= AGREEMENT * self.spread
             if gain > 0:
                 self.guide, self.losses = policy, losses
             shake, setbacks = shake * (FADE if gain > 0 else RETREAT), setbacks + (gain <= 0)
@@ -180,7 +185,7 @@ def train_hybrid(
             levelled_off=search.agreed or None,
         )  # fmt: skip
         add_evidence(result, run, lambda: None, first)
-        result.notes += _doubts(result, best, model.sign, run.spread(search.losses))
+        result.notes += _doubts(result, best, model.sign, search.spread)
         result.seconds = run.clock()
         if target:
             result.save(target, overwrite=overwrite)

@@ -15,7 +15,7 @@ from ..evaluation import as_policy, trajectories
 from ..sampling import Sampler, generator
 from .mover import Mover
 
-BATCHES, FEWEST_BATCHES, VALUES = 32, 8, 2**26  # a pool holds that many batches, or fewer if its rows are long
+BATCHES, FEWEST_BATCHES, VALUES = 128, 16, 2**16  # a pool has as many batches as paths fit in VALUES numbers
 LASTING = 0.5  # of a shake: the part that stays the same along a path
 WIDEST = 100.0  # a band, in shakes
 RIDGE = 1e-6
@@ -36,7 +36,7 @@ def gram(features: Array) -> Array:
 
 def penalty_cap(penalties: Array, spread: float) -> float:
     """A rare penalty beyond this would drown all that a critic has to learn."""
-    return max(spread, float(np.quantile(penalties[np.isfinite(penalties)], 0.9)))
+    return max(spread, float(np.quantile(np.where(np.isfinite(penalties), penalties, 0.0), 0.9)))
 
 
 def _feedback(rows: Array, controls: Array) -> Array:
@@ -67,14 +67,16 @@ class Stage:
         return self.inputs[:, :-1]
 
 
-def explore(mover: Mover, guide: Any, shake: Array, spread: float, sweep: int) -> list[Stage]:
+def explore(
+    mover: Mover, guide: Any, shake: Array, bounds: tuple[Array, Array], spread: float, sweep: int
+) -> list[Stage]:
     """A shaken path takes the control of its unshaken twin, and the guide's linear response to their difference.
 
     That works for any guide, even one with a state of its own. `spread` is that of the paths' costs.
     """
     model, fitter = mover.model, mover.fitter
     values = model.steps * (mover.window.size + model.noises + 2 * model.m)
-    paths = fitter.batch * int(np.clip(VALUES // (256 * values), FEWEST_BATCHES, BATCHES))
+    paths = fitter.batch * int(np.clip(VALUES // values, FEWEST_BATCHES, BATCHES))
     limits.require_memory(16 * paths * values, f"Learning on {paths:,} paths", "Use fewer steps or a smaller batch.")
     sampler, rng = Sampler(model, fitter.seed, f"pool {sweep}", "float64"), generator(fitter.seed, "shake", sweep)
     guided = trajectories(model, as_policy(model, guide), sampler, paths, fitter.device)
@@ -92,8 +94,8 @@ def explore(mover: Mover, guide: Any, shake: Array, spread: float, sweep: int) -
     for k in range(model.steps):
         rows, calm, twins = rows[kept], calm[kept], twins[kept]
         planned, noise = guided.u[twins, k], guided.noise[twins, k]
-        middle = np.clip(planned + (rows - calm) @ _feedback(calm, planned), model.low, model.high)
-        shaken = np.clip(middle + shake * (lasting + rng.standard_normal(middle.shape)), model.low, model.high)
+        middle = np.clip(planned + (rows - calm) @ _feedback(calm, planned), *bounds)
+        shaken = np.clip(middle + shake * (lasting + rng.standard_normal(middle.shape)), *bounds)
         few = slice(max(paths // 8, 2))
         following, _, penalties = mover.step(
             np.vstack([rows, calm, rows[few]]), np.vstack([shaken, planned, middle[few]]),
@@ -104,6 +106,6 @@ def explore(mover: Mover, guide: Any, shake: Array, spread: float, sweep: int) -
         kept = replacements(finite, k)
         seen = _visibility(rows[kept], rows[few] - unshaken) / model.m**0.5
         band = shake / np.clip(seen, 1 / WIDEST, 1.0)
-        parts = inputs, noise, np.maximum(middle - band, model.low), np.minimum(middle + band, model.high)
+        parts = inputs, noise, np.clip(middle - band, *bounds), np.clip(middle + band, *bounds)
         stages.append(Stage(*(part.astype(fitter.dtype) for part in parts)))
     return stages

@@ -48,6 +48,8 @@ class Window:
                 f"With its window of the past, the state of {model.name} has {size:,} numbers, and Hybrid-Now takes "
                 f"up to {LARGEST:,}. Use fewer steps, or the global method."
             )
+        if model.m + model.noises > LARGEST:
+            raise ValueError(f"Hybrid-Now takes up to {LARGEST:,} controls and noises together. Use the global method.")
         self.pasts = [_whole_past(name, reach[name], self.widths[name]) for name in "xu" if reach[name]]
         self.terms = unique([STATE, *self.pasts, *read])
         self.ends = np.cumsum([0, *(term.size(self.widths[term.signal]) for term in self.terms)]).tolist()
