@@ -83,7 +83,7 @@ class StagedPolicy(Policy):
         return states, np.concatenate([before, taken], axis=1)
 
     def value(self, t: float, x: Any, u: Any = None) -> Array:
-        """The objective still to come at time t, less or plus any penalty, for each path.
+        """The objective still to come at time t, for each path. A constraint's penalty counts against it.
 
         `x` is `(paths, state_dim)`, or with delay the states up to t, `(paths, times, state_dim)`, oldest
         first and constant before that. `u` is the controls since time 0, if the problem reads past ones.

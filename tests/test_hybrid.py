@@ -43,6 +43,7 @@ class Delayed(sd.Problem):
         return rng.standard_normal((paths, 1, 1))
 
     def drift(self, t, x, u):
+        x.lag(0.25)  # read and not used, so it is no part of the state
         return u.lag(0.5)
 
     def diffusion(self, t, x, u):
@@ -116,6 +117,24 @@ def test_a_best_control_that_jumps_between_steps_is_followed():
     result = sd.train(problem, **QUICK | {"guide": None})
     assert_allclose(result.samples["u"][0, :, 0], [1, -1, 1, -1], atol=0.02)
     assert result.notes == []
+
+
+def test_a_sweep_that_diverges_is_tried_again_once(monkeypatch):
+    run, faults = Sweep.run, []
+
+    def faulty(sweep, *effort):
+        if faults:
+            raise sd.DivergenceError(faults.pop())
+        return run(sweep, *effort)
+
+    monkeypatch.setattr(Sweep, "run", faulty)
+    faults[:] = ["First."]
+    result = sd.train(NoisyControl(steps=2), iterations=20, **QUICK)
+    assert result.notes[0] == "A sweep diverged and was left out. First."
+    assert result.constant.difference < 0
+    faults[:] = ["Second.", "First."]
+    with pytest.raises(sd.DivergenceError, match="Second"):
+        sd.train(NoisyControl(steps=2), iterations=20, **QUICK)
 
 
 def test_the_controller_gives_the_simulated_controls(delayed):

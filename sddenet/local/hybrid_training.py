@@ -13,6 +13,7 @@ from typing import Any
 import numpy as np
 
 from .. import checks, provenance
+from ..divergence import DivergenceError
 from ..engine.cpu import single_threaded_blas
 from ..engine.device import choose_device
 from ..evaluation import Trial, as_policy, mean_and_error
@@ -86,6 +87,7 @@ class _Search:
         self.curve: dict[str, list[float]] = {name: [] for name in CURVE}
         self.guide, self.losses = guide, self._validate(guide, "the guide")
         self.agreed = False
+        self.notes: list[str] = []
 
     @property
     def spread(self) -> float:
@@ -112,15 +114,22 @@ class _Search:
         found: list[tuple[float, StagedPolicy]] = []
         shake, setbacks = SHAKE, 0
         while not self.agreed and len(found) < SWEEPS and setbacks <= SETBACKS:
-            policy = self._sweep(len(found), shake, iterations, peak)
-            losses = self._validate(policy, "a sweep's policy")
+            try:
+                policy = self._sweep(len(found), shake, iterations, peak)
+                losses = self._validate(policy, "a sweep's policy")
+            except DivergenceError as error:
+                if setbacks == SETBACKS and not found:
+                    raise
+                self.notes.append(f"A sweep diverged and was left out. {error}")
+                shake, setbacks = shake * RETREAT, setbacks + 1
+                continue
             found.append((losses.mean(), policy))
-            gain, error = mean_and_error(self.losses - losses, self.judge.sampler.paired)
+            gain, stderr = mean_and_error(self.losses - losses, self.judge.sampler.paired)
             self.agreed = abs(gain) <= AGREEMENT * self.spread
             if gain > 0:
                 self.guide, self.losses = policy, losses
             shake, setbacks = shake * (FADE if gain > 0 else RETREAT), setbacks + (gain <= 0)
-            log.debug("Sweep %d: gain %.3g ± %.3g, value %.5g", len(found), gain, error, policy.start_value)
+            log.debug("Sweep %d: gain %.3g ± %.3g, value %.5g", len(found), gain, stderr, policy.start_value)
         return min(found, key=lambda pair: pair[0])[1]
 
 
@@ -182,7 +191,7 @@ def train_hybrid(
         result = Result(
             best, provenance.describe(model), record, provenance.library_versions(),
             {name: np.array(values) for name, values in search.curve.items()}, fitter.iteration, 0.0, True,
-            levelled_off=search.agreed or None,
+            levelled_off=search.agreed or None, notes=search.notes,
         )  # fmt: skip
         add_evidence(result, run, lambda: None, first)
         result.notes += _doubts(result, best, model.sign, search.spread)

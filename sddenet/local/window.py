@@ -24,7 +24,8 @@ class _Known(Signal):
     def _read(self, term: Term) -> Any:
         if term == Term("u", "lag", 0):
             return self.copy()
-        return next(value for known, value in self.known if known.same(term)).copy()
+        unused = np.full(term.size(self.size), np.nan)  # a term that is read but never used is not in the row
+        return next((value for known, value in self.known if known.same(term)), unused).copy()
 
 
 def _whole_past(signal: str, steps: int, width: int) -> Term:
@@ -99,9 +100,8 @@ class Window:
         """The next row, the step's cost, where lower is better, and its penalty."""
         model, problem, t, n = self.model, self.model.problem, self.model.times[k], self.model.n
         x, u = self._x(row, k), self._signal("u", control, row, k)
-        change = model.h * shaped(problem.drift(t, x, u), n, "") + noise_shock(
-            lift(problem.diffusion(t, x, u)), noise, n
-        )
+        shock = noise_shock(lift(problem.diffusion(t, x, u)), noise, n)
+        change = model.h * shaped(problem.drift(t, x, u), n, "") + shock
         parts = {"x": [x + change, x.copy()], "u": [control]}
         for past in self.pasts:
             parts[past.signal].append(x._read(past))
@@ -114,6 +114,7 @@ class Window:
         )
         cost, penalty = model.sign * model.h * shaped(problem.running(t, x, u), 1, "")[0], 0.0
         if problem.constraint is not None:
-            margins = _flattened(problem.constraint(model.times[k + 1], self._x(following, k + 1)))
+            then = model.times[k + 1] if k + 1 < model.steps else model.horizon
+            margins = _flattened(problem.constraint(then, self._x(following, k + 1)))
             penalty = model.penalty * model.h * np.sum(np.maximum(-margins, 0.0))
         return following, cost, penalty
