@@ -28,19 +28,22 @@ CHECK_PATHS = 4096
 
 
 class OneStep(SeesNoise):
-    """E loss(row, outputs, noise) over random `rows`, whose first `dim` columns the network reads."""
+    """E loss(row, outputs, noise) over random `rows`, whose first `dim` columns the network reads.
+
+    Unless their sizes are given, the outputs are (u, ∇u) and the noise has `dim` components.
+    """
 
     horizon, steps = 1.0, 1
 
-    def __init__(self, rows: Array, dim: int, loss: Loss) -> None:
-        self._rows, self._loss = rows, loss
-        self.state_dim, self.control_dim, self.noise_dim = rows.shape[1], dim + 1, dim
+    def __init__(self, rows: Array, dim: int, loss: Loss, *, outputs: int = 0, noises: int = 0) -> None:
+        self._rows, self._dim, self._loss = rows, dim, loss
+        self.state_dim, self.control_dim, self.noise_dim = rows.shape[1], outputs or dim + 1, noises or dim
 
     def history(self, t: Any, rng: np.random.Generator, paths: int) -> Array:
         return self._rows[rng.integers(len(self._rows), size=paths), None]
 
     def observe(self, t: float, x: Any, u: Any) -> Any:
-        return x[: self.noise_dim]
+        return x[: self._dim]
 
     def drift(self, *step: Any) -> float:
         return 0.0

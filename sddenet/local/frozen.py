@@ -24,24 +24,29 @@ class Frozen:
         self.linear, self.head = output[:, :d] * scale[:, None], output[:, d + 2 :] * scale[:, None]
         self.bias = offset + scale * (output[:, d : d + 2] @ constants)
 
-    def _pass(self, x: Any) -> tuple[Any, list[Any]]:
+    def features(self, x: Any) -> tuple[Any, Any, list[Any]]:
+        """What the output layer reads, the standardised inputs and the last hidden layer, and each layer's sums."""
         hidden = inputs = (x - self.policy.centre) * self.policy.spread
         sums = []
         for weights, bias in self.layers:
             sums.append(hidden @ weights.T + bias)
             hidden = activations.reference(self.activation, sums[-1])
-        return inputs @ self.linear.T + hidden @ self.head.T + self.bias, sums
+        return inputs, hidden, sums
+
+    def outputs(self, x: Any) -> Any:
+        inputs, hidden, _ = self.features(x)
+        return inputs @ self.linear.T + hidden @ self.head.T + self.bias
 
     def value(self, x: Any) -> Any:
-        return self._pass(x)[0][..., 0]
+        return self.outputs(x)[..., 0]
 
     def gradient(self, x: Any) -> Any:
-        return self.jacobian(x)[..., 0, :] if isinstance(self.policy.network, SlopedMLP) else self._pass(x)[0][..., 1:]
+        return self.jacobian(x)[..., 0, :] if isinstance(self.policy.network, SlopedMLP) else self.outputs(x)[..., 1:]
 
     def jacobian(self, x: Any) -> Any:
         """Of every output, with shape (..., outputs, dim)."""
         tangents = np.eye(len(self.policy.centre))
-        for (weights, _), z in zip(self.layers, self._pass(x)[1], strict=True):
+        for (weights, _), z in zip(self.layers, self.features(x)[2], strict=True):
             tangents = activations.reference_chain(self.activation, z, weights @ tangents)
         return (self.linear + self.head @ tangents) * self.policy.spread
 
