@@ -1,10 +1,11 @@
 """The backward schemes: one network for each step, fitted from the horizon back, each starting from the last.
 
-At step k the network's (U, G) at X_k minimises E (target - U + h F - G·σΔW)², with F from `Equation.generator`.
+    dbdp1, dbdp2  The target is the next step's network. In dbdp2, the gradient G is U's own.
+    pwg           As dbdp1. The Hessian is the Jacobian of the next network's G.
+    multistep     As pwg, but U's target also has the residuals of all later steps along the point's path.
+                  In the mean, that is the terminal condition carried back, so errors of fit do not add up.
 
-    dbdp1, dbdp2  The target is the next network's U at X_{k+1}. In dbdp2, G is U's own gradient.
-    pwg           As dbdp1. F's Hessian is the next network's Jacobian of G, at X_{k+1} kept within a box.
-    multistep     As pwg, but the target is the terminal condition, carried back along the whole path.
+`losses` has the formulas.
 """
 
 from __future__ import annotations
@@ -18,75 +19,94 @@ from ..checks import Array
 from ..evaluation import Simulation
 from ..networks import MLP
 from ..policy import Policy
+from ..sampling import generator
 from .equation import Equation
-from .fitting import Fitter, Loss, OneStep
+from .fitting import Fitter, OneStep
 from .frozen import Frozen
+from .losses import Step, combined, softened, terminal_parts
 
-BOX = (0.001, 0.999)  # quantiles of X beyond which a network's Jacobian is not trusted
-FIRST_FIT = 20  # times the iterations of the later fits, which start warm
-LATER_RATE = 0.07  # of the first fit's
+FIRST_FIT = 60  # times the iterations of the later fits, which start warm
+SETTLING = 20  # the j-th fit after it is longer by SETTLING / j, to grow what the terminal condition lacks
+LATER_RATE = 0.1  # of the first fit's
+TERMINAL_SCALE = 1e-3  # of the terminal condition's spread: the error at which its loss softens
+MIX = 0.5
+
+
+def schedule(steps: int, iterations: int) -> list[int]:
+    """The iterations of each fit, from the terminal condition's back to that of step 0."""
+    return [FIRST_FIT * iterations, *(round(iterations * (1 + SETTLING / j)) for j in range(1, steps + 1))]
+
+
+def _aim(equation: Equation, policy: Policy, points: Array) -> None:
+    """Turn a unit of the first layer along the terminal condition's gradient at each point, and centre it there.
+
+    From random weights alone, a function that oscillates along one of many directions looks like noise.
+    """
+    moves = 0.01 * np.vstack([np.zeros(equation.dim), np.diag(1 / policy.spread)])
+    with np.errstate(all="ignore"):
+        values = np.array([[np.sum(equation.pde.terminal(point + move)) for move in moves] for point in points])
+        slopes = np.nan_to_num((values[:, 1:] - values[:, :1]) / (0.01 * policy.scale[0]), posinf=0.0, neginf=0.0)
+    units = policy.weights["hidden0"][: len(points)]
+    weights = units[:, : equation.dim] = slopes + units[:, : equation.dim] / (1 + (slopes**2).sum(1, keepdims=True))
+    units[:, -1] = -(weights * (points - policy.centre) * policy.spread).sum(1)
 
 
 class Backward:
-    def __init__(self, equation: Equation, method: str, fitter: Fitter, paths: Simulation) -> None:
-        self.equation, self.multistep, self.fitter, self.paths = equation, method == "multistep", fitter, paths
-        self.dim, self.targets = equation.dim, paths.objective
-
-    def terminal_loss(self, row: Any, outputs: Any, noise: Any) -> Any:
-        """Fits the terminal condition, and through a small symmetric step its gradient."""
-        equation = self.equation
-        shock = equation.sigma_times(equation.horizon, row, noise) * math.sqrt(equation.h)
-        at, above, below = (equation.number("terminal", row + side * shock) for side in (0.0, 1.0, -1.0))
-        return (at - outputs[0]) ** 2 + equation.steps * ((above - below) / 2 - outputs[1:] @ shock) ** 2
-
-    def _residual(self, k: int, later: Frozen) -> Loss:
-        equation, dim, t = self.equation, self.dim, k * self.equation.h
-        box = np.quantile(self.paths.x[:, k + 1], BOX, axis=0) if equation.pde.hamiltonian is not None else None
-
-        def residual(row: Any, outputs: Any, noise: Any) -> Any:
-            x, u, gradient = row[:dim], outputs[0], outputs[1:]
-            shock = equation.sigma_times(t, x, row[dim:-1] if self.multistep else noise * math.sqrt(equation.h))
-            following = x + equation.h * equation.drift(t, x) + shock
-            if self.multistep:
-                target = row[-1]
-            else:
-                last = k + 1 == equation.steps
-                target = equation.number("terminal", following) if last else later.value(following)
-                if equation.pde.obstacle is not None:
-                    target = np.maximum(target, equation.number("obstacle", t + equation.h, following))
-            hessian = None if box is None else later.hessian(np.clip(following, *box))
-            return target - u + equation.h * equation.generator(t, x, u, gradient, hessian) - gradient @ shock
-
-        return residual
+    def __init__(self, equation: Equation, method: str, rule: str, fitter: Fitter, paths: Simulation) -> None:
+        self.equation, self.rule, self.fitter, self.paths, self.dim = equation, rule, fitter, paths, equation.dim
+        self.residuals = np.zeros(len(paths.x)) if method == "multistep" else None  # each path's, summed
 
     def rows(self, k: int) -> Array:
-        x = self.paths.x[:, k]
-        return np.column_stack([x, self.paths.noise[:, k], self.targets]) if self.multistep else np.ascontiguousarray(x)
-
-    def problem(self, k: int, later: Policy) -> OneStep:
-        residual = self._residual(k, Frozen(later))
-        return OneStep(self.rows(k), self.dim, lambda *step: residual(*step) ** 2)
+        """Half of the points come from later times. The cloud then does not shrink to x₀, beyond what a driver reads."""
+        x = self.paths.x
+        if self.residuals is not None:
+            return np.column_stack([x[:, k], self.residuals])
+        times = generator(self.fitter.seed, "times", k).integers(k, self.equation.steps + 1, len(x))
+        times[int(len(x) * MIX) :] = k
+        return x[np.arange(len(x)), times]
 
     def start(self, network: MLP) -> tuple[OneStep, Policy]:
-        ends = OneStep(np.ascontiguousarray(self.paths.x[:, -1]), self.dim, self.terminal_loss)
-        return ends, self.fitter.network(ends, network, self.paths.x[:, -1], self.paths.objective)
+        """The fit of the terminal condition, and a fresh network for it."""
+        equation, points = self.equation, np.ascontiguousarray(self.paths.x[:, -1])
+        scale = (TERMINAL_SCALE * float(self.paths.objective.std() or 1.0)) ** 2
+        ends = OneStep(
+            points, self.dim, lambda *given: softened(combined(equation, *terminal_parts(equation, *given)), scale)
+        )
+        policy = self.fitter.network(ends, network, points, self.paths.objective)
+        _aim(equation, policy, points[::2][: len(policy.weights["hidden0"]) // 2].astype(float))
+        return ends, policy
 
-    def _carry_back(self, k: int, policy: Policy, later: Policy) -> None:
-        residual, now = self._residual(k, Frozen(later)), Frozen(policy)
+    def problem(self, k: int, later: Policy, scale: float = math.inf) -> OneStep:
+        """Step k's fit, with a loss that softens at `scale`."""
+        step = Step(self.equation, self.rule, k, Frozen(later))
 
-        def target(row: Any) -> Any:
-            u = now.value(row[: self.dim])
-            return u + residual(row, np.append(u, now.gradient(row[: self.dim])), None)
+        def loss(row: Any, outputs: Any, noise: Any) -> Any:
+            even, odd = step.parts(row[: self.dim], outputs[0], outputs[1:], noise)
+            return softened(combined(self.equation, even if self.residuals is None else even + row[-1], odd), scale)
 
-        self.targets = self.fitter.each(self.rows(k), self.dim, target)
+        return OneStep(self.rows(k), self.dim, loss)
+
+    def _residuals(self, k: int, policy: Policy, later: Policy) -> Array:
+        """What step k's fit leaves on each path. The odd part has mean zero, and would only add noise."""
+        step, now, dim = Step(self.equation, self.rule, k, Frozen(later)), Frozen(policy), self.dim
+        rows = np.column_stack([self.paths.x[:, k], self.paths.noise[:, k] / math.sqrt(self.equation.h)])
+        return self.fitter.each(
+            rows, dim, lambda row: step.parts(row[:dim], *now.value_and_gradient(row[:dim]), row[dim:])[0]
+        )
 
     def run(self, network: MLP, iterations: int, peak: float) -> tuple[list[Policy], list[float]]:
         """Each step's network and loss, from time 0 on."""
-        later, _ = self.fitter.fit(*self.start(network), FIRST_FIT * iterations, peak, "the terminal condition")
-        fitted = []
-        for k in reversed(range(self.equation.steps)):
-            fitted.append(self.fitter.fit(self.problem(k, later), later, iterations, LATER_RATE * peak, f"step {k}"))
-            if self.multistep and k:
-                self._carry_back(k, fitted[-1][0], later)
-            later = fitted[-1][0]
+        first, *counts = schedule(self.equation.steps, iterations)
+        later, _ = self.fitter.fit(*self.start(network), first, peak, "the terminal condition")
+        fitted, scale = [], math.inf
+        for k, count in zip(reversed(range(self.equation.steps)), counts, strict=True):
+            policy, loss = self.fitter.fit(self.problem(k, later, scale), later, count, LATER_RATE * peak, f"step {k}")
+            if self.residuals is not None and k:
+                self.residuals += self._residuals(k, policy, later)
+            # A Hamiltonian can be wild at a few far points. Softening the loss there keeps them from steering
+            # the fit, and adds no bias to speak of only because the whole Hessian has taken out the skewed noise.
+            if self.equation.pde.hamiltonian is not None:
+                scale = loss
+            fitted.append((policy, loss))
+            later = policy
         return [policy for policy, _ in fitted[::-1]], [loss for _, loss in fitted[::-1]]

@@ -51,13 +51,17 @@ class Equation:
             sigma = lift(self.pde.diffusion(t, x))
             return noise_shock(sigma.T if transposed else sigma, vector, self.dim)
 
+    def curvature(self, t: float, x: Any, hessian: Any) -> Any:
+        """tr(σσᵀ hessian)."""
+        sigma = lift(self.pde.diffusion(t, x))
+        return np.sum(sigma * (hessian @ sigma)) if sigma.ndim == 2 else np.sum(sigma**2 * np.diagonal(hessian))
+
     def generator(self, t: float, x: Any, u: Any, gradient: Any, hessian: Any = None) -> Any:
         """What the equation has beyond the training diffusion's own terms."""
         if self.pde.hamiltonian is None:
             return self.number("driver", t, x, u, self.sigma_times(t, x, gradient, transposed=True))
-        sigma = lift(self.pde.diffusion(t, x))
-        curvature = np.sum(sigma * (hessian @ sigma)) if sigma.ndim == 2 else np.sum(sigma**2 * np.diagonal(hessian))
-        return self.number("hamiltonian", t, x, u, gradient, hessian) - self.drift(t, x) @ gradient - curvature / 2
+        own = self.drift(t, x) @ gradient + self.curvature(t, x, hessian) / 2
+        return self.number("hamiltonian", t, x, u, gradient, hessian) - own
 
 
 class Forward(Problem):

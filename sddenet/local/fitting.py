@@ -22,6 +22,7 @@ from ..problem import SeesNoise
 from ..sampling import Sampler, generator
 from ..schedule import cosine_rate
 from ..stepper import Stepper
+from .rotated import RotatedAdam
 
 Loss = Callable[[Any, Any, Any], Any]  # (a row of data, the network's outputs, standard normal noise) -> a number
 CHECK_PATHS = 4096
@@ -73,11 +74,14 @@ class Fitter:
             policy, centre=points.mean(axis=0, dtype=float), spread=spread, offset=offset, scale=scale, clock=clock
         )
 
+    def stepper(self, model: Model, policy: Policy) -> Stepper:
+        policy = dataclasses.replace(policy, state_dim=model.n, problem=None)  # it reads only the first columns
+        return Stepper(model, policy, self.device, self.dtype, self.batch, self.seed)
+
     def fit(self, problem: SeesNoise, policy: Policy, iterations: int, peak: float, what: str) -> tuple[Policy, float]:
         """The trained network, and its loss on fresh paths."""
         model = Model(problem)
-        policy = dataclasses.replace(policy, state_dim=model.n, problem=None)  # it reads only the first columns
-        stepper = Stepper(model, policy, self.device, self.dtype, self.batch, self.seed)
+        stepper = self.stepper(model, policy)
         for done in range(iterations):
             stepper.step(self.iteration + done, peak * cosine_rate(done, iterations))
             if done % 100 == 99:
@@ -97,3 +101,16 @@ class Fitter:
         model = Model(OneStep(rows, dim, lambda row, outputs, noise: function(row)))
         engine = new_engine(model, constant_policy(model), self.device, "float64", len(rows))
         return engine.scores(Sampler(model, 0, "rows", "float64", history=rows[:, None]), range(len(rows)))[0]
+
+
+@dataclass
+class Tracker(Fitter):
+    """Fits one network to a sequence of similar losses, each of which takes its noise with both signs."""
+
+    _adam: RotatedAdam | None = None
+
+    def stepper(self, model: Model, policy: Policy) -> Stepper:
+        stepper = super().stepper(model, policy)
+        stepper.adam = self._adam = (self._adam or RotatedAdam(stepper.engine)).bound(stepper.engine)
+        stepper.sampler = Sampler(model, self.seed, "train", self.dtype)  # a pair would be one point twice
+        return stepper

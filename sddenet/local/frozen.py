@@ -34,14 +34,26 @@ class Frozen:
         return inputs, hidden, sums
 
     def outputs(self, x: Any) -> Any:
-        inputs, hidden, _ = self.features(x)
+        return self._outputs(*self.features(x)[:2])
+
+    def _outputs(self, inputs: Any, hidden: Any) -> Any:
         return inputs @ self.linear.T + hidden @ self.head.T + self.bias
+
+    def value_and_gradient(self, x: Any) -> tuple[Any, Any]:
+        inputs, hidden, sums = self.features(x)
+        outputs = self._outputs(inputs, hidden)
+        if not isinstance(self.policy.network, SlopedMLP):
+            return outputs[..., 0], outputs[..., 1:]
+        slopes = self.head[0]
+        for (weights, _), z in zip(self.layers[::-1], sums[::-1], strict=True):
+            slopes = activations.reference_chain(self.activation, z, slopes[..., None])[..., 0] @ weights
+        return outputs[..., 0], (self.linear[0] + slopes) * self.policy.spread
 
     def value(self, x: Any) -> Any:
         return self.outputs(x)[..., 0]
 
     def gradient(self, x: Any) -> Any:
-        return self.jacobian(x)[..., 0, :] if isinstance(self.policy.network, SlopedMLP) else self.outputs(x)[..., 1:]
+        return self.value_and_gradient(x)[1]
 
     def jacobian(self, x: Any) -> Any:
         """Of every output, with shape (..., outputs, dim)."""

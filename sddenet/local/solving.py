@@ -20,31 +20,44 @@ from ..problem import PDE
 from ..progress import announcing, on_display, progress_bar
 from ..provenance import library_versions, plain_parameters
 from ..sampling import Sampler
-from .backward import FIRST_FIT, Backward
+from .backward import Backward, schedule
 from .deep_bsde import Shooting
 from .equation import Equation, Forward
-from .fitting import Fitter
+from .fitting import Fitter, Tracker
 from .frozen import Frozen
 from .solution import Solution
 
+RULES = ("trapezoid", "euler")
 METHODS = ("deep-bsde", "dbdp1", "dbdp2", "pwg", "multistep")
-POOL_PATHS, POOL_VALUES = 2**15, 2**26  # of the training diffusion, which the backward schemes draw their points from
+POOL_PATHS, POOL_VALUES = 2**14, 2**26  # of the training diffusion, which the backward schemes draw their points from
+
+
+def _able(pde: PDE) -> tuple[list[str], str]:
+    """The methods that apply, with the default first, and what rules out the others."""
+    stops = getattr(pde, "obstacle", None) is not None
+    if getattr(pde, "hamiltonian", None) is not None:
+        return ["pwg"] if stops else ["pwg", "multistep"], "a Hessian"
+    return list(METHODS[1:-1] if stops else METHODS), "an obstacle"
 
 
 def _checked_method(equation: Equation, method: str | None) -> str:
-    pde = equation.pde
-    if pde.hamiltonian is not None:
-        able, reason = ["pwg"] + ["multistep"] * (pde.obstacle is None), "a Hessian"
-    else:
-        able, reason = list(METHODS if pde.obstacle is None else METHODS[1:-1]), "an obstacle"
+    able, reason = _able(equation.pde)
     if checks.choice("method", method or able[0], METHODS) not in able:
         raise ValueError(f"{equation.name} has {reason}, which {method} cannot handle. Use {' or '.join(able)}.")
     return method or able[0]
 
 
+def _checked_rule(equation: Equation, method: str, rule: str | None) -> str:
+    explicit = method == "deep-bsde" or equation.pde.hamiltonian is not None
+    rule = checks.choice("rule", ("euler" if explicit else "trapezoid") if rule is None else rule, RULES)
+    if explicit and rule != "euler":
+        raise ValueError("The trapezoid rule is for a backward scheme on a PDE without a `hamiltonian`. Use euler.")
+    return rule
+
+
 def default_activation(pde: PDE, method: str | None) -> str:
     """The backward schemes differentiate their networks, and so need smooth ones."""
-    return "relu" if _checked_method(Equation(pde), method) == "deep-bsde" else "tanh"
+    return "relu" if (method or _able(pde)[0][0]) == "deep-bsde" else "tanh"
 
 
 def resolved_network(equation: Equation, method: str, network: MLP | None) -> MLP:
@@ -55,7 +68,7 @@ def resolved_network(equation: Equation, method: str, network: MLP | None) -> ML
         or plain.hidden == ()
     ):
         raise ValueError("A PDE needs an sd.MLP with hidden layers. Only hidden, activation and lipschitz may be set.")
-    width = max(equation.dim + 10 + equation.dim % 2, 32 if equation.dim < 4 else 64)
+    width = max(equation.dim + 10 + equation.dim % 2, 32)
     return (SlopedMLP if method == "dbdp2" else MLP)(
         plain.hidden or (width, width), 0.0, plain.activation, plain.lipschitz
     )
@@ -90,6 +103,7 @@ def solve(
     method: str | None = None,
     network: MLP | None = None,
     *,
+    rule: str | None = None,
     iterations: int | None = None,
     batch_size: int | None = None,
     learning_rate: float = 0.01,
@@ -105,17 +119,18 @@ def solve(
     """
     began, equation = time.perf_counter(), Equation(pde)
     method = _checked_method(equation, method)
+    rule = _checked_rule(equation, method, rule)
     network, shooting = resolved_network(equation, method, network), method == "deep-bsde"
     iterations = checks.whole(
-        "iterations", (3000 if shooting else 200) if iterations is None else iterations, 1, limits.ITERATIONS
+        "iterations", (3000 if shooting else 50) if iterations is None else iterations, 1, limits.ITERATIONS
     )
     batch = checks.whole(
-        "batch_size", (128 if shooting else 1024) if batch_size is None else batch_size, 1, limits.PATHS
+        "batch_size", (128 if shooting else 512) if batch_size is None else batch_size, 1, limits.PATHS
     )
     rate, seed = checks.number("learning_rate", learning_rate, 0, strict=True), checks.whole("seed", seed, 0)
-    total = iterations * (1 if shooting else FIRST_FIT + equation.steps)
+    total = iterations if shooting else sum(schedule(equation.steps, iterations))
     with _reporting(on_display() if progress is None else progress, total) as report, single_threaded_blas():
-        fitter = Fitter(choose_device(device, threads), dtype_name(dtype), batch, seed, report)
+        fitter = (Fitter if shooting else Tracker)(choose_device(device, threads), dtype_name(dtype), batch, seed, report)
         paths = forward_paths(equation, 1024 if shooting else POOL_PATHS, seed, fitter.device, fitter.dtype)
         if shooting:
             problem = Shooting(equation)
@@ -123,7 +138,7 @@ def solve(
             policy, loss = fitter.fit(problem, policy, iterations, rate, "the rollout")
             networks, losses = [policy], [loss]
         else:
-            networks, losses = Backward(equation, method, fitter, paths).run(network, iterations, rate)
+            networks, losses = Backward(equation, method, rule, fitter, paths).run(network, iterations, rate)
     value = float(Frozen(networks[0]).value(equation.start))
     if pde.obstacle is not None:
         value = max(value, float(np.sum(pde.obstacle(0.0, equation.start))))
@@ -131,7 +146,7 @@ def solve(
     facts |= {"horizon": equation.horizon, "steps": equation.steps, "start": equation.start.tolist()}
     facts["exact"] = None if pde.exact is None else checks.number("exact", pde.exact)
     settings = {"method": method, "iterations": iterations, "batch_size": batch, "learning_rate": rate, "seed": seed}
-    settings |= {"dtype": fitter.dtype, "device": fitter.device.name}
+    settings |= {"rule": rule, "dtype": fitter.dtype, "device": fitter.device.name}
     return Solution(
         value, networks, np.sqrt(losses), facts, settings, library_versions(), time.perf_counter() - began, pde
     )
