@@ -19,17 +19,17 @@ from ..checks import Array
 from ..evaluation import Simulation
 from ..networks import MLP
 from ..policy import Policy
-from ..sampling import generator
 from .equation import Equation
 from .fitting import Fitter, OneStep
 from .frozen import Frozen
-from .losses import Step, combined, softened, terminal_parts
+from .losses import Step, softened, terminal_parts
+from .probing import aim
 
 FIRST_FIT = 60  # times the iterations of the later fits, which start warm
 SETTLING = 20  # the j-th fit after it is longer by SETTLING / j, to grow what the terminal condition lacks
-LATER_RATE = 0.1  # of the first fit's
+LATER_RATE = 0.2  # of the first fit's
 TERMINAL_SCALE = 1e-3  # of the terminal condition's spread: the error at which its loss softens
-MIX = 0.5
+SLOPE_WEIGHT = 4.0  # of the odd part, which is of order √h, and would otherwise leave G behind
 
 
 def schedule(steps: int, iterations: int) -> list[int]:
@@ -37,43 +37,27 @@ def schedule(steps: int, iterations: int) -> list[int]:
     return [FIRST_FIT * iterations, *(round(iterations * (1 + SETTLING / j)) for j in range(1, steps + 1))]
 
 
-def _aim(equation: Equation, policy: Policy, points: Array) -> None:
-    """Turn a unit of the first layer along the terminal condition's gradient at each point, and centre it there.
-
-    From random weights alone, a function that oscillates along one of many directions looks like noise.
-    """
-    moves = 0.01 * np.vstack([np.zeros(equation.dim), np.diag(1 / policy.spread)])
-    with np.errstate(all="ignore"):
-        values = np.array([[np.sum(equation.pde.terminal(point + move)) for move in moves] for point in points])
-        slopes = np.nan_to_num((values[:, 1:] - values[:, :1]) / (0.01 * policy.scale[0]), posinf=0.0, neginf=0.0)
-    units = policy.weights["hidden0"][: len(points)]
-    weights = units[:, : equation.dim] = slopes + units[:, : equation.dim] / (1 + (slopes**2).sum(1, keepdims=True))
-    units[:, -1] = -(weights * (points - policy.centre) * policy.spread).sum(1)
-
-
 class Backward:
     def __init__(self, equation: Equation, method: str, rule: str, fitter: Fitter, paths: Simulation) -> None:
         self.equation, self.rule, self.fitter, self.paths, self.dim = equation, rule, fitter, paths, equation.dim
         self.residuals = np.zeros(len(paths.x)) if method == "multistep" else None  # each path's, summed
+        # The weight changes what is learned only where G is tied to U and the parts disagree at first order.
+        self.weight = 1.0 if (method, rule) == ("dbdp2", "euler") else SLOPE_WEIGHT
+
+    def _loss(self, even: Any, odd: Any, scale: float) -> Any:
+        return softened(even**2 + self.weight * odd**2, scale)
 
     def rows(self, k: int) -> Array:
-        """Half of the points come from later times. The cloud then does not shrink to x₀, beyond what a driver reads."""
-        x = self.paths.x
-        if self.residuals is not None:
-            return np.column_stack([x[:, k], self.residuals])
-        times = generator(self.fitter.seed, "times", k).integers(k, self.equation.steps + 1, len(x))
-        times[int(len(x) * MIX) :] = k
-        return x[np.arange(len(x)), times]
+        x = self.paths.x[:, k]
+        return np.ascontiguousarray(x) if self.residuals is None else np.column_stack([x, self.residuals])
 
     def start(self, network: MLP) -> tuple[OneStep, Policy]:
         """The fit of the terminal condition, and a fresh network for it."""
         equation, points = self.equation, np.ascontiguousarray(self.paths.x[:, -1])
         scale = (TERMINAL_SCALE * float(self.paths.objective.std() or 1.0)) ** 2
-        ends = OneStep(
-            points, self.dim, lambda *given: softened(combined(equation, *terminal_parts(equation, *given)), scale)
-        )
+        ends = OneStep(points, self.dim, lambda *given: self._loss(*terminal_parts(equation, *given), scale))
         policy = self.fitter.network(ends, network, points, self.paths.objective)
-        _aim(equation, policy, points[::2][: len(policy.weights["hidden0"]) // 2].astype(float))
+        aim(equation, policy, points[::2])  # the paths come in mirrored pairs
         return ends, policy
 
     def problem(self, k: int, later: Policy, scale: float = math.inf) -> OneStep:
@@ -82,7 +66,7 @@ class Backward:
 
         def loss(row: Any, outputs: Any, noise: Any) -> Any:
             even, odd = step.parts(row[: self.dim], outputs[0], outputs[1:], noise)
-            return softened(combined(self.equation, even if self.residuals is None else even + row[-1], odd), scale)
+            return self._loss(even if self.residuals is None else even + row[-1], odd, scale)
 
         return OneStep(self.rows(k), self.dim, loss)
 

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from .. import checks, limits
+from ..checks import Array
 from ..model import noise_shock, shaped
 from ..problem import PDE, Problem, check_spelling
 from ..tracing.array import lift
@@ -35,6 +36,7 @@ class Equation:
         if start.shape not in ((), (self.dim,)):
             raise ValueError(f"start has shape {start.shape}, and must be a number or have ({self.dim},).")
         self.start = np.broadcast_to(start, self.dim)
+        self.widening: Array | None = None  # multiplies each coordinate's noise
 
     def number(self, name: str, *args: Any) -> Any:
         """The result of one of the methods that give one number."""
@@ -46,14 +48,20 @@ class Equation:
         with blaming(self.pde.drift):
             return shaped(self.pde.drift(t, x), self.dim, f"shape ({self.dim},), as dim = {self.dim}")
 
+    def sigma(self, t: float, x: Any) -> Any:
+        sigma = self.pde.diffusion(t, x)
+        if self.widening is None:
+            return sigma
+        return lift(sigma) * (self.widening[:, None] if lift(sigma).ndim == 2 else self.widening)
+
     def sigma_times(self, t: float, x: Any, vector: Any, transposed: bool = False) -> Any:
         with blaming(self.pde.diffusion):
-            sigma = lift(self.pde.diffusion(t, x))
+            sigma = lift(self.sigma(t, x))
             return noise_shock(sigma.T if transposed else sigma, vector, self.dim)
 
     def curvature(self, t: float, x: Any, hessian: Any) -> Any:
         """tr(σσᵀ hessian)."""
-        sigma = lift(self.pde.diffusion(t, x))
+        sigma = lift(self.sigma(t, x))
         return np.sum(sigma * (hessian @ sigma)) if sigma.ndim == 2 else np.sum(sigma**2 * np.diagonal(hessian))
 
     def generator(self, t: float, x: Any, u: Any, gradient: Any, hessian: Any = None) -> Any:
@@ -78,7 +86,7 @@ class Forward(Problem):
         return self._equation.drift(t, x.copy())
 
     def diffusion(self, t: float, x: Any, u: Any) -> Any:
-        return self._equation.pde.diffusion(t, x.copy())
+        return self._equation.sigma(t, x.copy())
 
     def terminal(self, x: Any) -> Any:
         return self._equation.number("terminal", x.copy())

@@ -22,16 +22,11 @@ from .equation import Equation
 from .frozen import Frozen
 
 PROBE = 0.1  # of a step's shock: the length of a finite difference
-SLOPE_WEIGHT = 4.0  # of the odd part, where G is differentiated for a Hessian
 
 
 def softened(square: Any, scale: float) -> Any:
     """`square` while it is below `scale`, and growing as its root beyond: a smooth Huber loss."""
     return 2 * square / (1 + np.sqrt(1 + square / max(scale, 1e-30)))
-
-
-def combined(equation: Equation, even: Any, odd: Any) -> Any:
-    return even**2 + (1.0 if equation.pde.hamiltonian is None else SLOPE_WEIGHT) * odd**2
 
 
 def terminal_parts(equation: Equation, x: Any, outputs: Any, noise: Any) -> tuple[Any, Any]:

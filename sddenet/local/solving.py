@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import time
 from collections.abc import Callable, Iterator
 
@@ -25,6 +26,7 @@ from .deep_bsde import Shooting
 from .equation import Equation, Forward
 from .fitting import Fitter, Tracker
 from .frozen import Frozen
+from .probing import widening
 from .solution import Solution
 
 RULES = ("trapezoid", "euler")
@@ -88,6 +90,17 @@ def forward_paths(equation: Equation, paths: int, seed: int, device: Device, dty
     return simulated
 
 
+def training_paths(equation: Equation, paths: int, fitter: Fitter) -> Simulation:
+    """With a Hamiltonian, this widens the equation's diffusion, unless the paths would then leave its domain."""
+    draw = functools.partial(forward_paths, equation, seed=fitter.seed, device=fitter.device, dtype=fitter.dtype)
+    if equation.pde.hamiltonian is not None:
+        equation.widening = widening(equation, draw(256).x)
+        with contextlib.suppress(DivergenceError):
+            return draw(paths)
+        equation.widening = None
+    return draw(paths)
+
+
 @contextlib.contextmanager
 def _reporting(show: bool, total: int) -> Iterator[Callable[[int], None]]:
     """A `Fitter`'s report, which draws a bar if it is to `show`."""
@@ -131,7 +144,7 @@ def solve(
     total = iterations if shooting else sum(schedule(equation.steps, iterations))
     with _reporting(on_display() if progress is None else progress, total) as report, single_threaded_blas():
         fitter = (Fitter if shooting else Tracker)(choose_device(device, threads), dtype_name(dtype), batch, seed, report)
-        paths = forward_paths(equation, 1024 if shooting else POOL_PATHS, seed, fitter.device, fitter.dtype)
+        paths = training_paths(equation, 1024 if shooting else POOL_PATHS, fitter)
         if shooting:
             problem = Shooting(equation)
             policy = fitter.network(problem, network, paths.x[:, -1], paths.objective)
@@ -147,6 +160,8 @@ def solve(
     facts["exact"] = None if pde.exact is None else checks.number("exact", pde.exact)
     settings = {"method": method, "iterations": iterations, "batch_size": batch, "learning_rate": rate, "seed": seed}
     settings |= {"rule": rule, "dtype": fitter.dtype, "device": fitter.device.name}
+    if equation.widening is not None:
+        settings["widening"] = equation.widening.tolist()
     return Solution(
         value, networks, np.sqrt(losses), facts, settings, library_versions(), time.perf_counter() - began, pde
     )
