@@ -1,7 +1,9 @@
 """The PDE methods on small cases. `python -m bench pdes` runs the full ones."""
 
 import dataclasses
+import itertools
 import json
+import math
 import runpy
 from pathlib import Path
 
@@ -10,14 +12,16 @@ import pytest
 from click.testing import CliRunner
 
 import sddenet as sd
+from bench.pde_grid import scheme_value
 from sddenet.cli.main import main
 from sddenet.engine.device import Device
 from sddenet.local.backward import Backward
 from sddenet.local.deep_bsde import Shooting
 from sddenet.local.equation import Equation
-from sddenet.local.fitting import Fitter
+from sddenet.local.fitting import Fitter, OneStep, Tracker
 from sddenet.local.frozen import Frozen
-from sddenet.local.solving import forward_paths
+from sddenet.local.losses import Step
+from sddenet.local.solving import forward_paths, training_paths
 from sddenet.networks import SlopedMLP
 from sddenet.problems import HJB, Merton
 
@@ -87,6 +91,79 @@ def test_merton():
     assert abs(solve(Merton(steps=20), "multistep").error) < 5e-3
 
 
+@pytest.mark.parametrize(("rule", "order"), [("euler", 1), ("trapezoid", 2)])
+def test_the_order_of_each_rule_on_a_grid(rule, order):
+    pdes = [EXAMPLES["Bounded"](horizon=0.5, steps=steps) for steps in (16, 32)]
+    coarse, fine = (scheme_value(pde, rule) - pde.exact for pde in pdes)
+    assert np.log2(coarse / fine) == pytest.approx(order, abs=0.2)
+
+
+@pytest.mark.parametrize("rule", ["euler", "trapezoid"])
+def test_dbdp1_finds_the_solution_of_its_recursion(rule):
+    pde = EXAMPLES["Unbounded"](steps=6)
+    assert abs(scheme_value(pde, "euler") - scheme_value(pde, "trapezoid")) > 0.01
+    assert solve(pde, "dbdp1", rule=rule).value == pytest.approx(scheme_value(pde, rule), abs=0.002)
+
+
+def test_a_fast_oscillation_in_eight_dimensions_is_learned():
+    pde, index = EXAMPLES["Unbounded"](8, steps=2, horizon=1.0), np.arange(1, 9)
+    pde.driver = lambda t, x, y, z: index @ index / 16 * np.cos(index @ x) * (t > 0)  # u(½, x) = 6.38 cos(Σ i x_i)
+    points = 0.5 + 0.25 * np.random.default_rng(0).normal(size=(500, 8))
+    errors = solve(pde, "dbdp1").u(0.5, points) - (6.375 + np.exp(-6.375)) * np.cos(points @ index)
+    assert errors.std() < 0.3  # a flat network leaves 4.5
+
+
+class UncertainVolatility(sd.PDE):
+    """A call, with the worst volatility between 0.1 and 0.2. It is convex, so that is 0.2."""
+
+    horizon, steps, start = 1.0, 20, 100.0
+
+    def diffusion(self, t, x):
+        return 0.15 * x
+
+    def hamiltonian(self, t, x, u, gradient, hessian):
+        return x[0] ** 2 * np.maximum(0.2**2 * hessian[0, 0], 0.1**2 * hessian[0, 0]) / 2
+
+    def terminal(self, x):
+        return np.maximum(x - 100, 0.0)
+
+
+def test_a_hamiltonian_with_a_kinked_terminal_condition():
+    solution = solve(UncertainVolatility())
+    assert solution.value == pytest.approx(100 * math.erf(0.1 / math.sqrt(2)), rel=0.01)  # Black & Scholes
+    assert solution.settings["widening"] == pytest.approx([0.2 / 0.15])
+
+
+class Faster(Heat):
+    """Diffuses 1.5 times as fast as its paths along the first axis, and more slowly along the second."""
+
+    def hamiltonian(self, t, x, u, gradient, hessian):
+        return (0.75**2 * hessian[0, 0] + 0.1**2 * hessian[1, 1]) / 2
+
+
+class Edged(Faster):
+    def terminal(self, x):
+        return np.log(x[0] + 1.2)  # 4.4 deviations of the paths as stated, and 2.9 of the wider ones
+
+
+@pytest.mark.parametrize(("pde", "deviations"), [(Faster(), [0.75, 0.5]), (Edged(), [0.5, 0.5]), (Heat(), [0.5, 0.5])])
+def test_paths_spread_as_fast_as_the_hamiltonian_within_its_domain(pde, deviations):
+    paths = training_paths(Equation(pde), 8192, Fitter(CPU, "float64", 8, 0, print))
+    np.testing.assert_allclose(paths.x[:, -1].std(axis=0), deviations, rtol=0.04)
+
+
+def test_rotated_adam_solves_an_ill_conditioned_regression():
+    rng = np.random.default_rng(0)
+    points = rng.normal(size=(512, 1)) + 0.003 * rng.normal(size=(512, 4))
+    values = (points[:, 0] - points[:, 1]) * 30 + points[:, 2]
+    problem = OneStep(np.column_stack([points, values]), 4, lambda row, outputs, noise: (outputs[0] - row[-1]) ** 2)
+    losses = []
+    for fitter in Fitter(CPU, "float64", 64, 0, abs), Tracker(CPU, "float64", 64, 0, abs):
+        policy = fitter.network(problem, sd.MLP((8,), 0.0, "identity"), points, values)
+        losses.append(fitter.fit(problem, policy, 1000, 0.05, "a test")[1])
+    assert losses[1] < 1e-3 * losses[0]
+
+
 def test_the_american_put_matches_a_binomial_tree(tmp_path):
     pde = EXAMPLES["AmericanPut"](steps=10)  # the European put is worth 8% less
     solution = solve(pde)
@@ -104,11 +181,10 @@ def randomised(policy):
 
 def step_of(pde, method, network):
     equation = Equation(pde)
-    backward = Backward(
-        equation, method, Fitter(CPU, "float64", 8, 0, print), forward_paths(equation, 256, 0, CPU, "float64")
-    )
+    fitter, rule = Fitter(CPU, "float64", 8, 0, print), "euler" if pde.hamiltonian else "trapezoid"
+    backward = Backward(equation, method, rule, fitter, forward_paths(equation, 256, 0, CPU, "float64"))
     policy = randomised(backward.start(network)[1])
-    problem = backward.problem(1, policy)
+    problem = backward.problem(1, policy, scale=1.0)
     return problem, dataclasses.replace(policy, state_dim=problem.state_dim)
 
 
@@ -127,6 +203,19 @@ def test_the_mixed_derivative_of_dbdp2(activation, hidden):
 @pytest.mark.parametrize(("pde", "method"), [(HJB(3, steps=4), "dbdp1"), (HeatByHamiltonian(), "multistep")])
 def test_the_other_adjoints(pde, method):
     assert sd.gradcheck(*step_of(pde, method, sd.MLP((6, 4), 0.0, "tanh")), device="cpu").error < 1e-6
+
+
+@pytest.mark.parametrize("pde", [Heat(), HeatByHamiltonian()])
+def test_the_control_variate_leaves_the_mean(pde):
+    """By Gauss-Hermite quadrature over the noise, against the plain residual in NumPy."""
+    later, equation = Frozen(step_of(pde, "pwg", sd.MLP((6, 4), 0.0, "tanh"))[1]), Equation(pde)
+    nodes, weights = np.polynomial.hermite_e.hermegauss(6)
+    noise, weights = np.array(list(itertools.product(nodes, nodes))), np.outer(weights, weights).ravel() / (2 * np.pi)
+    x, step, sigma = np.array([0.7, -0.2]), Step(equation, "euler", 1, later), pde.diffusion(0, 0)
+    rows = np.column_stack([np.tile(x, (len(noise), 1)), noise])
+    even = Fitter(CPU, "float64", 8, 0, print).each(rows, 2, lambda row: step.parts(row[:2], 0.0, x, row[2:])[0])
+    push = -np.trace(sigma.T @ later.hessian(x) @ sigma) / 16 if pde.hamiltonian else 0.0
+    assert weights @ even == pytest.approx(weights @ later.value(x + noise @ sigma.T / 2) + push, abs=1e-10)
 
 
 def test_the_adjoint_of_deep_bsde():
@@ -190,3 +279,11 @@ class Infinite(Heat):
 def test_refusals(pde, arguments, error, message):
     with pytest.raises(error, match=message):
         solve(pde, *arguments, iterations=2)
+
+
+@pytest.mark.parametrize(
+    ("pde", "rule", "message"), [(Merton(), "trapezoid", "Use euler"), (Heat(), "simpson", "Unknown rule")]
+)
+def test_a_rule_that_does_not_apply_is_refused(pde, rule, message):
+    with pytest.raises(ValueError, match=message):
+        solve(pde, rule=rule)

@@ -69,10 +69,12 @@ class Step:
         """The even and the odd part, for standard normal `noise`."""
         equation, t, h = self.equation, self.t, self.equation.h
         middle, shock = x + h * equation.drift(t, x), equation.sigma_times(t, x, noise * math.sqrt(h))
-        if equation.pde.hamiltonian is None:
-            hessian, bend = None, self._bend_along_gradient(x, middle, noise)
+        hessian = None if equation.pde.hamiltonian is None else self.later.hessian(middle)
+        if self.last:  # at a kink or a jump of the terminal condition, the estimate would add noise
+            bend = 0.0
+        elif hessian is None:
+            bend = self._bend_along_gradient(x, middle, noise)
         else:
-            hessian = self.later.hessian(middle)
             bend = shock @ hessian @ shock - h * equation.curvature(t, x, hessian)
         (above, push_above), (below, push_below) = self._ahead(middle + shock), self._ahead(middle - shock)
         push = (1 - self.theta) * h * equation.generator(t, x, u, gradient, hessian)

@@ -135,15 +135,17 @@ def solve(
     rule = _checked_rule(equation, method, rule)
     network, shooting = resolved_network(equation, method, network), method == "deep-bsde"
     iterations = checks.whole(
-        "iterations", (3000 if shooting else 50) if iterations is None else iterations, 1, limits.ITERATIONS
+        "iterations", (3000 if shooting else 100) if iterations is None else iterations, 1, limits.ITERATIONS
     )
     batch = checks.whole(
-        "batch_size", (128 if shooting else 512) if batch_size is None else batch_size, 1, limits.PATHS
+        "batch_size", (128 if shooting else 256) if batch_size is None else batch_size, 1, limits.PATHS
     )
     rate, seed = checks.number("learning_rate", learning_rate, 0, strict=True), checks.whole("seed", seed, 0)
     total = iterations if shooting else sum(schedule(equation.steps, iterations))
     with _reporting(on_display() if progress is None else progress, total) as report, single_threaded_blas():
-        fitter = (Fitter if shooting else Tracker)(choose_device(device, threads), dtype_name(dtype), batch, seed, report)
+        fitter = (Fitter if shooting else Tracker)(
+            choose_device(device, threads), dtype_name(dtype), batch, seed, report
+        )
         paths = training_paths(equation, 1024 if shooting else POOL_PATHS, fitter)
         if shooting:
             problem = Shooting(equation)
