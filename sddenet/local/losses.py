@@ -69,12 +69,11 @@ class Step:
         """The even and the odd part, for standard normal `noise`."""
         equation, t, h = self.equation, self.t, self.equation.h
         middle, shock = x + h * equation.drift(t, x), equation.sigma_times(t, x, noise * math.sqrt(h))
-        hessian = None if equation.pde.hamiltonian is None else self.later.hessian(middle)
-        if self.last:  # at a kink or a jump of the terminal condition, the estimate would add noise
-            bend = 0.0
-        elif hessian is None:
-            bend = self._bend_along_gradient(x, middle, noise)
+        if equation.pde.hamiltonian is None:
+            # Next to a jump in the terminal condition, the estimate would add noise.
+            hessian, bend = None, 0.0 if self.last else self._bend_along_gradient(x, middle, noise)
         else:
+            hessian = self.later.hessian(middle)
             bend = shock @ hessian @ shock - h * equation.curvature(t, x, hessian)
         (above, push_above), (below, push_below) = self._ahead(middle + shock), self._ahead(middle - shock)
         push = (1 - self.theta) * h * equation.generator(t, x, u, gradient, hessian)
