@@ -21,6 +21,8 @@ class Adam:
     With `clip`, gradients are measured against their own recent norm, so their units do not matter.
     """
 
+    repeatable = True  # every step is the same operations on the same arrays
+
     def __init__(
         self, xp: Any, weights: Any, *, beta2: float = 0.999, epsilon: float = 1e-8, clip: bool = False
     ) -> None:
@@ -32,7 +34,7 @@ class Adam:
         self._judge, self._move = _rules(xp, weights.dtype.type, beta2, clip)
 
     def prepare(self, rate: float) -> None:
-        """Call this before each `step`, which can then do the same operations on the same arrays each time."""
+        """Call this before each `step`."""
         self.steps += 1
         correction = math.sqrt(1 - self.beta2**self.steps)
         self._rate.fill(rate * correction / (1 - BETA1**self.steps))

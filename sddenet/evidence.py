@@ -1,4 +1,7 @@
-"""What is measured once training ends: the test on fresh paths in float64, and sample paths."""
+"""What is measured once training ends: the test on fresh paths in float64, and sample paths.
+
+It runs on the CPU, in less time than a GPU's kernels for it would take to compile.
+"""
 
 from __future__ import annotations
 
@@ -49,7 +52,7 @@ def _sample_values(trial: Trial, policy: StagedPolicy, count: int) -> Array:
 def _curve_reference(run: Run) -> float | None:
     """The known solution on the validation paths, as a level for the training curve."""
     sampler = Sampler(run.model, run.settings.seed, "validation", "float64", paired=run.watch.sampler.paired)
-    watch = Trial(run.model, sampler, run.watch.paths, run.device, run.settings.risk, poll=run.poll)
+    watch = Trial(run.model, sampler, run.watch.paths, run.device.host, run.settings.risk, poll=run.poll)
     with contextlib.suppress(DivergenceError):
         return watch.estimate(watch.scores(run.model.problem.solution)).mean
     return None
@@ -58,9 +61,8 @@ def _curve_reference(run: Run) -> float | None:
 def add_evidence(result: Result, run: Run, pause: Callable[[], object], guide: Any = None) -> None:
     """All ranks call `pause` together, between the long parts."""
     model, settings, policy = run.model, run.settings, as_policy(run.model, result.policy)
-    paths = 4 if run.device.simulated else settings.test_paths
     sampler = Sampler(model, settings.seed, "test", "float64")
-    trial = Trial(model, sampler, paths, run.device, settings.risk, run.ranks, run.poll)
+    trial = Trial(model, sampler, settings.test_paths, run.device.host, settings.risk, run.ranks, run.poll)
     scores = trial.scores(policy, "the trained policy")
     pause()
     reference = trial.solution_scores()

@@ -68,7 +68,7 @@ class Stepper:
         self.ranks.add(self.engine, *self._sums)
         self.adam.prepare(rate)
         with np.errstate(all="ignore"):
-            self.engine.repeat(("update", self.spread), self._update)
+            self.engine.repeat(("update", self.spread), self._update) if self.adam.repeatable else self._update()
 
     def _update(self) -> None:
         xp, (gradient, totals) = self.engine.xp, self._sums

@@ -97,3 +97,17 @@ def test_a_gpu_trains(gpu):
     result = sd.train(sd.problems.Portfolio(), device="cuda")
     assert result.settings["device"] == gpu.name
     assert result.test.gap < 5e-4
+
+
+@pytest.mark.parametrize("method", ["deep-bsde", "dbdp2"])
+def test_a_gpu_solves_as_the_cpu_does(gpu, method):
+    pde, settings = sd.problems.HJB(dim=2, steps=3), {"iterations": 5, "dtype": "float64"}
+    ours, theirs = (sd.solve(pde, method, device=device, **settings).value for device in ("cuda", "cpu"))
+    assert ours == pytest.approx(theirs, rel=1e-6 if method == "deep-bsde" else 1e-2)  # dbdp2's axes are not unique
+
+
+def test_a_gpu_follows_a_risk_and_a_bound_as_the_cpu_does(gpu):
+    problem, network = sd.problems.Consumption(steps=10), sd.MLP((8,), lipschitz=2.0)
+    settings = {"risk": sd.CVaR(0.9), "iterations": 30, "dtype": "float64", "test_paths": 64}
+    ours, theirs = (sd.train(problem, network, device=device, **settings).policy for device in ("cuda", "cpu"))
+    np.testing.assert_allclose(ours.flat_weights(), theirs.flat_weights(), rtol=1e-6, atol=1e-9)

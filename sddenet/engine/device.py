@@ -23,6 +23,10 @@ class Device(NamedTuple):
     simulated: bool = False
     index: int = 0  # type: ignore[assignment]
 
+    @property
+    def host(self) -> Device:
+        return Device("cpu", f"the CPU, with {self.threads} thread{'s' * (self.threads > 1)}", self.threads)
+
 
 def core_count() -> int:
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
@@ -53,7 +57,7 @@ def choose_device(device: str, threads: int | None = None, ranks: Ranks = ALONE)
     checks.choice("device", device, DEVICES)
     default = max(min(core_count(), (os.cpu_count() or 1) // ranks.local_size), 1)
     threads = default if threads is None else checks.whole("threads", threads, 1, 4096)
-    chosen = Device("cpu", f"the CPU, with {threads} thread{'s' * (threads > 1)}", threads)
+    chosen = Device("cpu", "", threads).host
     if os.environ.get("NUMBA_ENABLE_CUDASIM") == "1":
         chosen = Device("cuda", "the CUDA simulator", threads, simulated=True) if device == "cuda" else chosen
     elif device != "cpu":

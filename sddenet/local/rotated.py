@@ -31,6 +31,8 @@ def _matrices(engine: Engine, flat: Any) -> list[Any]:
 class RotatedAdam(Adam):
     """`weights` holds only the latest move, in the rotated axes. It is added to those of the engine that is `bound`."""
 
+    repeatable = False
+
     def __init__(self, engine: Engine) -> None:
         xp, dtype = engine.xp, engine.dtype
         super().__init__(xp, xp.zeros_like(engine.weights), beta2=0.99, clip=True)
@@ -66,16 +68,16 @@ class RotatedAdam(Adam):
                 vectors[...] = self.xp.asarray(np.linalg.eigh(self._engine.to_host(covariance))[1])
             mean[...] = axes[0].T @ plain @ axes[1]
 
-    def step(self, gradient: Any, scale: float, rate: float, witness: Any) -> Any:
+    def step(self, gradient: Any, scale: float, witness: Any) -> Any:
         self._gradient[...] = gradient
-        if self.steps % 2 == 0:
+        if self.steps % 2 == 1:
             self._watch()
-        if self.steps % self._refresh == 0:
+        if self.steps % self._refresh == 1:
             self._turn()
         for matrix, (left, right) in zip(self._gradients, self._axes, strict=True):
             matrix[...] = left.T @ matrix @ right
         self.weights[...] = 0
-        good = super().step(self._gradient, scale, rate, witness)
+        good = super().step(self._gradient, scale, witness)
         for layer, move, (left, right) in zip(self._layers, self._moves, self._axes, strict=True):
             layer += left @ move @ right.T
         return good
