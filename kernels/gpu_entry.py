@@ -22,7 +22,7 @@ from .warps import outer_products, warp_count, warp_index
 
 # A warp's part of a gradient: rows `left` and `right` of the frames from `first` on give `rows` by `cols` sums.
 PATCH = np.dtype([(name, np.int32) for name in "left right first rows cols out out_row".split()], align=True)
-PATCH_SIZE = len(PATCH.names)
+PATCH_SIZE = PATCH.itemsize // 4
 
 
 @inline

@@ -169,6 +169,18 @@ def _resolved(model: Model, network: Network, random_history: bool, own_terms: b
     return dataclasses.replace(network, hidden=network.hidden or width, warmup=warm * model.h), warm
 
 
+def _grid(model: Model) -> tuple[float, int, int, int, int, Array]:
+    """What a policy keeps of its problem, in the order of its fields."""
+    return (
+        model.horizon,
+        model.steps,
+        model.n,
+        model.noises,
+        model.history_steps,
+        model.past_controls(model.control_steps),
+    )
+
+
 def new_policy(model: Model, network: Network, random_history: bool, rng: np.random.Generator) -> Policy:
     """A policy with fresh weights, which reads raw inputs and maps its outputs on a scale of one."""
     own_terms = network.inputs == "observed" and model.observe is None
@@ -184,12 +196,7 @@ def new_policy(model: Model, network: Network, random_history: bool, rng: np.ran
     low, high = (model.low, model.high) if network.bounds is None else np.clip([model.low, model.high], *network.bounds)
     policy = Policy(
         network,
-        model.horizon,
-        model.steps,
-        model.n,
-        model.noises,
-        model.history_steps,
-        model.past_controls(model.control_steps),
+        *_grid(model),
         terms,
         windowed or observed,
         clock,
@@ -233,12 +240,7 @@ def constant_policy(model: Model, control: Any = 0.0) -> Policy:
     m = model.m
     return Policy(
         MLP((), 0.0),
-        model.horizon,
-        model.steps,
-        model.n,
-        model.noises,
-        model.history_steps,
-        model.past_controls(model.control_steps),
+        *_grid(model),
         [],
         0,
         np.zeros(model.steps),

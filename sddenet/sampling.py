@@ -96,6 +96,9 @@ class _Blocks:
     def _drawn(self, index: int) -> Array:
         return np.ascontiguousarray(self.draw(generator(*self.key, index), self.size), self.dtype)
 
+    def _sent(self, index: int, supply: Supply) -> Any:
+        return supply.send(self._drawn(index))
+
     def _block(self, index: int) -> Array:
         if self.latest is None or self.latest[0] != index:
             self.latest = index, self._drawn(index)
@@ -108,7 +111,7 @@ class _Blocks:
             wanted = range(blocks.start, blocks.stop + min(self.used, max(supply.ahead, len(blocks))))
             self.used, before = self.used + len(blocks), self.sent
             self.sent = {
-                index: before.pop(index, None) or pool.submit(lambda i: supply.send(self._drawn(i)), index)
+                index: before.pop(index) if index in before else pool.submit(self._sent, index, supply)
                 for index in wanted
             }
             for unwanted in before.values():
@@ -168,7 +171,9 @@ class Sampler:
         self.history = None if history is None else np.ascontiguousarray(history, dtype)
         self.noise = noise
         problem, shapes = model.problem, ((model.history_steps + 1, model.n), (model.steps, model.noises))
-        self._histories = _Blocks(problem.history, partial(_draw_history, model), shapes[0], (*self.key, "history"), dtype)
+        self._histories = _Blocks(
+            problem.history, partial(_draw_history, model), shapes[0], (*self.key, "history"), dtype
+        )
         self._noises = _Blocks(problem.noise, partial(_draw_noise, model), shapes[1], (*self.key, "noise"), dtype)
 
     def draws(self, first: int, count: int, iteration: int = 0, batch: int = 0, supply: Supply | None = None) -> Draws:

@@ -87,7 +87,10 @@ def test_cuda_without_a_gpu_says_what_to_install(monkeypatch):
 
 
 @pytest.mark.parametrize("case", CASES)
-@pytest.mark.parametrize(("dtype", "paths", "tolerance"), [("float64", 33, 1e-12), ("float64", 1201, 1e-12), ("float32", 601, 2e-5), ("float32", 5000, 2e-5)])
+@pytest.mark.parametrize(
+    ("dtype", "paths", "tolerance"),
+    [("float64", 33, 1e-12), ("float64", 1201, 1e-12), ("float32", 601, 2e-5), ("float32", 5000, 2e-5)],
+)
 def test_a_gpu_matches_the_cpu(gpu, case, dtype, paths, tolerance):
     problem, network, risk = CASES[case]
     assert mismatch(problem(), network, risk, gpu, paths, dtype) < tolerance

@@ -60,7 +60,9 @@ class JaxScan(Rival):
         weights = self._weights(policy)
         mean, square = ({name: self._array(np.zeros(w.shape)) for name, w in weights.items()} for _ in range(2))
         self.state = weights, mean, square, jax.device_put(np.int32(1), self.device)
-        self.step = _ahead.get((repr(case), unroll)) or jax.jit(self._step, donate_argnums=0).lower(self.state).compile()
+        self.step = (
+            _ahead.get((repr(case), unroll)) or jax.jit(self._step, donate_argnums=0).lower(self.state).compile()
+        )
 
     @classmethod
     def compile_ahead(cls, cases: Sequence[Case]) -> None:

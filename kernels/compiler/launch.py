@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from llvmlite import ir
@@ -14,6 +14,7 @@ from .linked import NOTHING
 from .warps import FLOAT, FOUR
 
 ENTRY, BODY = "kernel", "body"
+MMA = "mma.sync.aligned.m16n8k8.row.col.f32.tf32.tf32.f32 {$0,$1,$2,$3}, {$4,$5,$6,$7}, {$8,$9}, {$10,$11,$12,$13};"
 
 
 def _function(module: Any, name: str, result: Any, *arguments: Any) -> Any:
@@ -36,9 +37,8 @@ def add_instructions(module: Any, shape: Shape) -> None:
         builder = _function(module, "mma", FOUR, *[FLOAT] * 10)
         given = builder.function.args
         operands = [*(builder.bitcast(number, INT32) for number in given[:6]), *given[6:]]
-        mma = "mma.sync.aligned.m16n8k8.row.col.f32.tf32.tf32.f32 {$0,$1,$2,$3}, {$4,$5,$6,$7}, {$8,$9}, {$10,$11,$12,$13};"
         kind = ir.FunctionType(FOUR, [operand.type for operand in operands])
-        builder.ret(builder.asm(kind, mma, "=f,=f,=f,=f,r,r,r,r,r,r,f,f,f,f", operands, True))
+        builder.ret(builder.asm(kind, MMA, "=f,=f,=f,=f,r,r,r,r,r,r,f,f,f,f", operands, True))
         builder.function.attributes.add("convergent")
 
 
@@ -58,6 +58,7 @@ def add_shape(module: Any, shape: Shape, signature: str) -> None:
         place = builder.udiv(call(builder, f"llvm.nvvm.read.ptx.sreg.{register}.x", INT32), INT32(divisor))
         builder.ret(builder.zext(builder.urem(place, INT32(count)), INT64))
     numbers = ELEMENTS[shape.element][0].as_pointer()
+    writer: Callable[..., None]
     if "plan" in signature:
         writer, arguments = warps.warp_multiply, [numbers] * 3 + [INT64] * 3 + [ir.IntType(8)]
     else:

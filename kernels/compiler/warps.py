@@ -97,7 +97,9 @@ class Warp:
         high = [builder.bitcast(builder.and_(word, INT32(HIGH_BITS)), FLOAT) for word in bits]
         return high, [builder.fsub(number, part) for number, part in zip(numbers, high, strict=True)]
 
-    def accumulate(self, sums: list[list[Any]], left: list[list[Numbers]], right: list[list[Numbers]], packed: bool) -> None:
+    def accumulate(
+        self, sums: list[list[Any]], left: list[list[Numbers]], right: list[list[Numbers]], packed: bool
+    ) -> None:
         """sums[band][square] += Σ left[strip][band] @ right[strip][square].
 
         Rounding one side's high parts leaves the dropped product without a bias. The other side's
@@ -117,8 +119,8 @@ class Warp:
         ]
         for m, n in cells:
             total = [self.zero] * 4
-            for (i, j), (bands, squares) in itertools.product(((1, 0), (0, 1), (0, 0)), highs_and_lows):
-                result = call(self.builder, "mma", FOUR, *bands[m][i], *squares[n][j], *total)
+            for (i, j), (lefts, rights) in itertools.product(((1, 0), (0, 1), (0, 0)), highs_and_lows):
+                result = call(self.builder, "mma", FOUR, *lefts[m][i], *rights[n][j], *total)
                 total = [self.builder.extract_value(result, place) for place in range(4)]
             self.add(sums[m][n], total)
 
@@ -135,7 +137,9 @@ class Warp:
         self.builder.position_at_end(done)
 
 
-def _stream(warp: Warp, packed: Any, b: Any, depth: Any, bands: int, paths: tuple[Any, int], use: Callable[..., None]) -> None:
+def _stream(
+    warp: Warp, packed: Any, b: Any, depth: Any, bands: int, paths: tuple[Any, int], use: Callable[..., None]
+) -> None:
     """Hand `use` the strips, two at a time, with the thread's `paths` (first, count) of their rows of b.
 
     Strips are fetched some way ahead of their use, as they may come from far away.
@@ -210,7 +214,9 @@ def warp_multiply(warp: Warp, out: Any, packed: Any, b: Any, rows: Any, depth: A
                 warp.store(out, warp.index((row, warp.width), path), numbers, cgutils.is_true(builder, keep))
 
 
-def _patch(warp: Warp, bands: int, left: Any, rows: Any, right: Any, cols: Any, jump: Any, start: Any, stop: Any) -> Any:
+def _patch(
+    warp: Warp, bands: int, left: Any, rows: Any, right: Any, cols: Any, jump: Any, start: Any, stop: Any
+) -> Any:
     """A turn takes 16 paths as two strips. A thread's four adjacent paths stand for its four places in them."""
     builder, width, run = warp.builder, warp.width, min(warp.width, 4)
     sums = [[warp.slots([warp.zero] * 4) for _ in range(PATCH_COLS // 8)] for _ in range(bands)]
@@ -237,7 +243,9 @@ def _patch(warp: Warp, bands: int, left: Any, rows: Any, right: Any, cols: Any, 
     return sums
 
 
-def outer_products(warp: Warp, out: Any, out_row: Any, left: Any, rows: Any, right: Any, cols: Any, *paths: Any) -> None:
+def outer_products(
+    warp: Warp, out: Any, out_row: Any, left: Any, rows: Any, right: Any, cols: Any, *paths: Any
+) -> None:
     builder = warp.builder
     for bands in warp.cases(builder.udiv(warp.index(rows, BAND - 1), INT64(BAND))):
         sums = _patch(warp, bands, left, rows, right, cols, *paths)

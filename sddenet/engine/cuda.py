@@ -133,7 +133,10 @@ class CudaEngine(Engine):
     def _add_sums(self, results: Any, paths: int, fresh: bool) -> None:
         """The tape is cut into enough shares to fill the card. They are added in order, so a run repeats exactly."""
         f, kernel, count = self.plan.fields, self._adding, len(self._patches)
-        warps, size = kernel.shape.threads // self.limits.warp, f["weight_count"] * f["product_count"] // f["layer_count"]
+        warps, size = (
+            kernel.shape.threads // self.limits.warp,
+            f["weight_count"] * f["product_count"] // f["layer_count"],
+        )
         room = self.limits.processors * kernel.resident * warps * TUNE.get("waves", 1)
         shares = max(min(room // count, self._frames * paths // SHARE_PATHS), 1)
         parts = self._reserve("parts", shares * size)
@@ -158,8 +161,13 @@ class CudaEngine(Engine):
 
     def _recorded(self, count: int) -> tuple[Array, Array]:
         f, tiles, width = self.plan.fields, self._tiles, self.width
-        shapes = {"paths": (tiles, f["paths_size"], width), "tape": (self._frames, tiles, self.block.fields["kept"], width)}
+        shapes = {
+            "paths": (tiles, f["paths_size"], width),
+            "tape": (self._frames, tiles, self.block.fields["kept"], width),
+        }
         paths, tape = (self._buffers[name][: np.prod(shape)].reshape(shape) for name, shape in shapes.items())
         rows = paths[:, : f["adj_paths"]].transpose(0, 2, 1).reshape(tiles * width, -1)
         inputs = tape[-f["steps"] :, :, f["inputs"] : f["inputs"] + f["observed"]].transpose(1, 3, 0, 2)
-        return self.to_host(rows[:count]), self.to_host(inputs.reshape(tiles * width, f["steps"], f["observed"])[:count])
+        return self.to_host(rows[:count]), self.to_host(
+            inputs.reshape(tiles * width, f["steps"], f["observed"])[:count]
+        )

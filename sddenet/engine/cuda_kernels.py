@@ -105,7 +105,9 @@ def in_simulator(kernel: Kernel) -> Launch:
     plan, shape = [np.array(kernel.plan)] if kernel.plan else [], kernel.shape
 
     def launch(blocks: int, *arguments: Any) -> None:
-        values = [Rows(value.reshape(-1)) if isinstance(value, np.ndarray) else int(value) for value in (*plan, *arguments)]
+        values = [
+            Rows(value.reshape(-1)) if isinstance(value, np.ndarray) else int(value) for value in (*plan, *arguments)
+        ]
         block = shape.width, shape.threads // shape.width
         simulate(body, blocks, block, (*values, *functions), kernel.shared, shape.element)
 

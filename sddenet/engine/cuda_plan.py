@@ -90,7 +90,7 @@ def packing(plan: Plan, shape: Shape) -> Array:
         for suffix, indices in ("", matrix), ("_back", matrix.T):
             (rows, depth), bands = indices.shape, _bands(len(indices), shape)
             parts.append(np.full(np.prod(warps.packed_shape(rows, depth, bands)), zero))
-            parts[-1][warps.packed_place(*np.ogrid[:rows, :depth], depth)] = indices
+            parts[-1][warps.packed_place(np.arange(rows)[:, None], np.arange(depth), depth)] = indices
             layer["packed" + suffix], layer["bands" + suffix], size = size, bands, size + len(parts[-1])
     return np.concatenate([*parts, np.full(warps.OVERRUN, zero)])
 
@@ -100,7 +100,10 @@ def patches(plan: Plan) -> Array:
     f, table = plan.fields, []
     for index, layer in enumerate(plan.layers):
         rows, cols, first = layer["rows"], layer["cols"], layer["first"] - f["first_frame"]
-        start, pieces = layer["weights"] + index // f["layer_count"] * f["weight_count"], -(-rows // (BAND * MOST_BANDS))
+        start, pieces = (
+            layer["weights"] + index // f["layer_count"] * f["weight_count"],
+            -(-rows // (BAND * MOST_BANDS)),
+        )
         height = -(-rows // (BAND * pieces)) * BAND
         for i in range(0, rows, height):
             for j in range(0, cols, PATCH_COLS):
