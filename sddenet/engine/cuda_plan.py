@@ -64,9 +64,10 @@ def choose_block(plan: Plan, paths: int, training: bool, limits: Limits) -> Bloc
         fits = count <= min(most, room - shared)
         fields[name], shared = shared if fits else -1, shared + count * fits
     f["block"] = plan.ints.add([fields[name] for name in layout.BLOCK.names])
-    resident = 1 if streamed else int(np.clip(limits.shared // (shared * size + RESERVED), 1, 3 if width >= 8 else 2))
-    resident = TUNE.get("resident", resident)
-    threads = TUNE.get("threads", min(limits.threads, 512 if resident == 1 else 256))
+    fitting = int(np.clip(limits.shared // (shared * size + RESERVED), 1, 3 if size == 4 and width >= 8 else 2))
+    threads = TUNE.get("threads", min(limits.threads, 512 if streamed or fitting == 1 else 256))
+    # A block that is alone on its processor has the registers to keep small weights in.
+    resident = TUNE.get("resident", 1 if streamed or (width == 1 and paths <= limits.processors) else fitting)
     tensor_cores = size == 4 and limits.capability >= (8, 0)
     ahead = TUNE.get("ahead", 8 if size == 4 and width < 8 else 4)
     return Block(Shape(plan.dtype.name, width, threads, tensor_cores, ahead), resident, shared, fields)
