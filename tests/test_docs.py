@@ -12,7 +12,12 @@ ROOT = Path(__file__).parents[1]
 
 @pytest.mark.parametrize(
     ("page", "made"),
-    [("README.md", "markowitz.h5"), ("docs/tutorial.md", "heating.png"), ("docs/pdes.md", "reaction.h5")],
+    [
+        ("README.md", "markowitz.h5"),
+        ("docs/tutorial.md", "heating.png"),
+        ("docs/pdes.md", "reaction.h5"),
+        ("docs/methods.md", "steering.png"),
+    ],
 )
 def test_the_python_blocks_run(page, made, tmp_path):
     script = tmp_path / "page.py"
