@@ -12,7 +12,7 @@ import click
 from sddenet.engine.device import DTYPES, core_count
 from sddenet.problems import BUILT_IN
 
-from . import accuracy, gpu, pdes, scaling, steps, waiting
+from . import accuracy, gpu, hybrid, pdes, scaling, steps, waiting
 from .cases import PAPER, Case
 from .rivals import FRAMEWORKS
 
@@ -97,6 +97,9 @@ def waiting_command(**options: Any) -> None:
 def pdes_command(**options: Any) -> None:
     """Solve the PDEs with known values, by each method that applies."""
     pdes.run(**options)
+
+
+main.add_command(hybrid.hybrid_command)
 
 
 @main.command("pde-steps")
