@@ -13,16 +13,17 @@ import jax.numpy as jnp
 import numpy as np
 
 from sddenet.engine.device import choose_device
-from sddenet.local.backward import Backward
+from sddenet.local.backward import SLOPE_WEIGHT, Backward
 from sddenet.local.deep_bsde import Shooting
 from sddenet.local.equation import Equation
-from sddenet.local.fitting import Fitter
+from sddenet.local.fitting import Fitter, Tracker
+from sddenet.local.losses import PROBE
+from sddenet.local.rotated import MEMORY, refresh_interval
 from sddenet.local.solving import forward_paths, resolved_network
 from sddenet.model import Model
 from sddenet.policy import Policy
 from sddenet.problems import HJB
 from sddenet.sampling import Sampler
-from sddenet.stepper import Stepper
 
 from . import report
 from .race import PAUSE
@@ -56,58 +57,108 @@ def _shooting_loss(policy: Policy, h: float) -> Callable[..., Any]:
 
 
 def _backward_loss(policy: Policy, h: float) -> Callable[..., Any]:
-    def loss(weights: Any, x: Any, noise: Any) -> Any:
-        shock = math.sqrt(2 * h) * noise[:, 0]
-        target, _ = _network(policy, policy.weights, x + shock, 0.0, jnp.tanh)
+    """With the trapezoid rule and the control variate. Here σ = √2, and the driver is -|∇u|²."""
+    root = math.sqrt(2 * h)
+
+    def dot(a: Any, b: Any) -> Any:
+        return jnp.sum(a * b, axis=1)
+
+    def later(x: Any) -> tuple[Any, Any]:
+        return _network(policy, policy.weights, x, 0.0, jnp.tanh)
+
+    def loss(weights: Any, x: Any, noises: Any) -> Any:
+        noise, slopes = noises[:, 0], later(x)[1]
+        axis = slopes / jnp.linalg.norm(slopes, axis=1, keepdims=True)
+        row, along = (later(x + PROBE * root * axis)[1] - slopes) * (root / PROBE), dot(axis, noise)
+        bend = 2 * along * dot(row, noise) - dot(row, axis) * (along**2 + 1)
+        (above, up), (below, down) = later(x + root * noise), later(x - root * noise)
         u, gradient = _network(policy, weights, x, 0.0, jnp.tanh)
-        return jnp.mean((target - u - jnp.sum(gradient * (shock + h * gradient), axis=1)) ** 2)
+        even = (above + below - bend) / 2 - u - h * (dot(up, up) + dot(down, down) + 2 * dot(gradient, gradient)) / 4
+        odd = (above - below - h * (dot(up, up) - dot(down, down))) / 2 - root * dot(gradient, noise)
+        return jnp.mean(even**2 + SLOPE_WEIGHT * odd**2)
 
     return loss
 
 
+def _adam(moments: Any, gradient: Any) -> tuple[Any, Any]:
+    """The new moments, and the move."""
+    mean = jax.tree.map(lambda m, g: 0.9 * m + 0.1 * g, moments[0], gradient)
+    square = jax.tree.map(lambda s, g: 0.99 * s + 0.01 * g * g, moments[1], gradient)
+    return (mean, square), jax.tree.map(lambda m, s: -1e-5 * m / (jnp.sqrt(s) + 1e-8), mean, square)
+
+
+def _rotated_adam(state: Any, gradient: Any, index: Any) -> tuple[Any, Any]:
+    def watch(covariances: Any) -> Any:
+        size = sum(jnp.sum(g * g) for g in gradient.values())
+        products = {name: (g @ g.T, g.T @ g) for name, g in gradient.items()}
+        return jax.tree.map(lambda c, p: MEMORY * c + p / size, covariances, products)
+
+    def turn(axes: Any, mean: Any) -> Any:
+        turned = jax.tree.map(lambda c: jnp.linalg.eigh(c)[1], covariances)
+        return turned, inwards(turned, outwards(axes, mean))
+
+    def inwards(axes: Any, matrices: Any) -> Any:
+        return {name: left.T @ matrices[name] @ right for name, (left, right) in axes.items()}
+
+    def outwards(axes: Any, matrices: Any) -> Any:
+        return {name: left @ matrices[name] @ right.T for name, (left, right) in axes.items()}
+
+    (mean, square), covariances, axes = state
+    covariances = jax.lax.cond(index % 2 == 0, watch, lambda same: same, covariances)
+    due = index % refresh_interval(g.shape for g in gradient.values()) == 0
+    axes, mean = jax.lax.cond(due, turn, lambda *same: same, axes, mean)
+    moments, move = _adam((mean, square), inwards(axes, gradient))
+    return (moments, covariances, axes), outwards(axes, move)
+
+
 def _jax_step(
-    loss: Callable[..., Any], policy: Policy, rows: Any, shape: tuple[int, ...], h: float
+    loss: Callable[..., Any], policy: Policy, rows: Any, shape: tuple[int, ...], h: float, shooting: bool
 ) -> Callable[[int], Any]:
     @jax.jit
-    def update(state: Any, index: Any) -> Any:
-        (weights, mean, square), keys = state, jax.random.split(jax.random.fold_in(jax.random.key(0), index))
-        points = jnp.asarray(rows)[jax.random.randint(keys[0], (shape[0] // 2,), 0, len(rows))]
-        noise = math.sqrt(h) * jax.random.normal(keys[1], (shape[0] // 2, *shape[1:]))
-        gradient = jax.grad(loss)(weights, jnp.vstack([points, points]), jnp.vstack([noise, -noise]))
-        mean = jax.tree.map(lambda m, g: 0.9 * m + 0.1 * g, mean, gradient)
-        square = jax.tree.map(lambda s, g: 0.99 * s + 0.01 * g * g, square, gradient)
-        return jax.tree.map(lambda w, m, s: w - 1e-5 * m / (jnp.sqrt(s) + 1e-8), weights, mean, square), mean, square
+    def update(weights: Any, state: Any, index: Any) -> Any:
+        keys, count = jax.random.split(jax.random.fold_in(jax.random.key(0), index)), shape[0] // (1 + shooting)
+        points = jnp.asarray(rows)[jax.random.randint(keys[0], (count,), 0, len(rows))]
+        noise = math.sqrt(h) * jax.random.normal(keys[1], (count, *shape[1:]))
+        if shooting:
+            state, move = _adam(state, jax.grad(loss)(weights, jnp.vstack([points] * 2), jnp.vstack([noise, -noise])))
+        else:
+            state, move = _rotated_adam(state, jax.grad(loss)(weights, points, noise), index)
+        return jax.tree.map(jnp.add, weights, move), state
 
-    states = [tuple(jax.tree.map(lambda w, c=c: jnp.asarray(c * w, float), policy.weights) for c in (1, 0, 0))]
+    weights = jax.tree.map(lambda w: jnp.asarray(w, float), policy.weights)
+    moments = (jax.tree.map(jnp.zeros_like, weights),) * 2
+    axes = {name: tuple(jnp.eye(n) for n in w.shape) for name, w in weights.items()}
+    carried = [weights, moments if shooting else (moments, jax.tree.map(jnp.zeros_like, axes), axes)]
 
     def step(index: int) -> None:
-        states[0] = jax.block_until_ready(update(states[0], index))
+        carried[:] = jax.block_until_ready(update(*carried, index))
 
     return step
 
 
 def _race(method: str, dim: int, batch: int) -> report.Row:
     equation, device = Equation(HJB(dim)), choose_device("cpu")
-    fitter, paths = Fitter(device, "float32", batch, 0, print), forward_paths(equation, 4096, 0, device, "float32")
-    network, backward = resolved_network(equation, method, None), Backward(equation, method, fitter, paths)
-    problem: Any = Shooting(equation) if method == "deep-bsde" else backward.start(network)[0]
+    shooting, paths = method == "deep-bsde", forward_paths(equation, 4096, 0, device, "float32")
+    fitter = (Fitter if shooting else Tracker)(device, "float32", batch, 0, print)
+    network, backward = resolved_network(equation, method, None), Backward(equation, method, "trapezoid", fitter, paths)
+    problem: Any = Shooting(equation) if shooting else backward.start(network)[0]
     policy = fitter.network(problem, network, paths.x[:, -1], paths.objective)
     policy = policy.with_weights(
         policy.flat_weights() + 0.01 * np.random.default_rng(0).normal(size=policy.parameter_count)
     )
-    if method == "deep-bsde":
+    if shooting:
         loss, rows = _shooting_loss(policy, equation.h), np.zeros((1, dim + 1), np.float32)
     else:
         problem, loss, rows = backward.problem(10, policy), _backward_loss(policy, equation.h), backward.rows(10)
     model = Model(problem)
-    ours = Stepper(model, policy, device, "float32", batch, 0)
+    ours = fitter.stepper(model, policy)
     sampler = Sampler(model, 0, "parity", "float32")
     seen, gradient = ours.engine.record(sampler, range(batch)), ours.engine.gradient(sampler, range(batch))[0] / batch
     theirs = jax.grad(loss)(policy.weights, seen.x[:, 0], seen.noise)
     flat = np.concatenate([np.ravel(theirs[name]) for name in policy.weights])
     if (error := float(np.linalg.norm(flat - gradient) / np.linalg.norm(gradient))) > 1e-3:
         raise ValueError(f"JAX's gradient for {method} differs from sddenet's by {error:.1e}.")
-    steps = [lambda i: ours.step(i, 1e-5), _jax_step(loss, policy, rows, seen.noise.shape, model.h)]
+    steps = [lambda i: ours.step(i, 1e-5), _jax_step(loss, policy, rows, seen.noise.shape, model.h, shooting)]
     turns = np.zeros((9, 2))
     for turn, rival in np.ndindex(*turns.shape):
         time.sleep(PAUSE)
@@ -130,7 +181,7 @@ def _race(method: str, dim: int, batch: int) -> report.Row:
 def run(out: Path) -> None:
     title, rows = (
         "A step on the HJB equation",
-        [_race("deep-bsde", 100, 128), _race("dbdp1", 10, 1024), _race("dbdp1", 50, 1024)],
+        [_race("deep-bsde", 100, 128), _race("dbdp1", 10, 256), _race("dbdp1", 50, 256)],
     )
     report.show(title, rows, method=METHOD)
     report.save(out, {"pde_steps": rows}, title=title, method=METHOD)

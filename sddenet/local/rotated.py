@@ -7,6 +7,7 @@ is precise. The axes and the moments are kept from one fit to the next, whose lo
 from __future__ import annotations
 
 import itertools
+from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
@@ -15,7 +16,11 @@ from ..adam import SKIPPED, Adam
 from ..engine.base import Engine
 
 MEMORY = 0.95  # of the running covariances, which take in every other gradient
-REFRESH = 10  # steps between two sets of axes, or a third of the longest side of a layer if that is more
+
+
+def refresh_interval(shapes: Iterable[tuple[int, ...]]) -> int:
+    """Steps between two sets of axes. It grows with the layers, so that finding them stays a part of the cost."""
+    return max(10, *(max(shape) // 3 for shape in shapes))
 
 
 def _matrices(engine: Engine, flat: Any) -> list[Any]:
@@ -40,7 +45,7 @@ class RotatedAdam(Adam):
         )
         self._covariances = [[xp.zeros((n, n), dtype) for n in move.shape] for move in self._moves]
         self._axes = [[xp.eye(n, dtype=dtype) for n in move.shape] for move in self._moves]
-        self._refresh = max(REFRESH, *(max(move.shape) // 3 for move in self._moves))
+        self._refresh = refresh_interval(move.shape for move in self._moves)
 
     def bound(self, engine: Engine) -> RotatedAdam:
         """Ready for a new fit of the same network."""
