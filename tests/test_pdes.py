@@ -14,7 +14,7 @@ from click.testing import CliRunner
 import sddenet as sd
 from bench.pde_grid import scheme_value
 from sddenet.cli.main import main
-from sddenet.engine.device import Device
+from sddenet.engine.device import Device, choose_device
 from sddenet.local.backward import Backward
 from sddenet.local.deep_bsde import Shooting
 from sddenet.local.equation import Equation
@@ -223,6 +223,19 @@ def test_the_adjoint_of_deep_bsde():
     points = np.random.default_rng(0).normal(size=(9, 3))
     policy = Fitter(CPU, "float64", 8, 0, print).network(problem, sd.MLP((6,), 0.0, "tanh"), points, points[:, 0] / 10)
     assert sd.gradcheck(problem, randomised(policy), device="cpu").error < 1e-6
+
+
+@pytest.mark.usefixtures("simulator")
+@pytest.mark.parametrize("method", ["dbdp2", "multistep"])
+def test_a_step_on_cuda_matches_the_cpu(method):
+    pde = HJB(2, steps=4) if method == "dbdp2" else HeatByHamiltonian()
+    problem, policy = step_of(pde, method, (SlopedMLP if method == "dbdp2" else sd.MLP)((4,), 0.0, "tanh"))
+    cpu, cuda = (
+        Tracker(device, "float64", 8, 0, print).fit(problem, policy, 2, 0.01, "a test")[0].flat_weights()
+        for device in (CPU, choose_device("cuda"))
+    )
+    assert abs(cpu - policy.flat_weights()).max() > 1e-3
+    np.testing.assert_allclose(cuda, cpu, atol=1e-6)
 
 
 def test_the_command_saves_and_plots(tmp_path, monkeypatch):
