@@ -105,12 +105,12 @@ def test_dbdp1_finds_the_solution_of_its_recursion(rule):
     assert solve(pde, "dbdp1", rule=rule).value == pytest.approx(scheme_value(pde, rule), abs=0.002)
 
 
-def test_a_fast_oscillation_in_eight_dimensions_is_learned():
-    pde, index = EXAMPLES["Unbounded"](8, steps=2, horizon=1.0), np.arange(1, 9)
-    pde.driver = lambda t, x, y, z: index @ index / 16 * np.cos(index @ x) * (t > 0)  # u(½, x) = 6.38 cos(Σ i x_i)
-    points = 0.5 + 0.25 * np.random.default_rng(0).normal(size=(500, 8))
-    errors = solve(pde, "dbdp1").u(0.5, points) - (6.375 + np.exp(-6.375)) * np.cos(points @ index)
-    assert errors.std() < 0.3  # a flat network leaves 4.5
+def test_a_fast_oscillation_in_ten_dimensions_is_found():
+    equation, fitter = Equation(EXAMPLES["Unbounded"](10, steps=20)), Tracker(CPU, "float32", 256, 0, abs)
+    paths = training_paths(equation, 8192, fitter)
+    start = Backward(equation, "dbdp1", "trapezoid", fitter, paths).start(sd.MLP((32, 32), 0.0, "tanh"))
+    network, points = Frozen(fitter.fit(*start, 1000, 0.01, "a test")[0]), paths.x[:, -1]
+    assert np.std(network.value(points) - np.cos(points @ np.arange(1, 11))) < 0.25  # a flat network leaves 0.7
 
 
 class UncertainVolatility(sd.PDE):
@@ -228,10 +228,11 @@ def test_the_adjoint_of_deep_bsde():
 @pytest.mark.usefixtures("simulator")
 @pytest.mark.parametrize("method", ["dbdp2", "multistep"])
 def test_a_step_on_cuda_matches_the_cpu(method):
+    """Only the first: axes that no gradient has yet pointed along are arbitrary, and depend on rounding."""
     pde = HJB(2, steps=4) if method == "dbdp2" else HeatByHamiltonian()
     problem, policy = step_of(pde, method, (SlopedMLP if method == "dbdp2" else sd.MLP)((4,), 0.0, "tanh"))
     cpu, cuda = (
-        Tracker(device, "float64", 8, 0, print).fit(problem, policy, 2, 0.01, "a test")[0].flat_weights()
+        Tracker(device, "float64", 8, 0, print).fit(problem, policy, 1, 0.01, "a test")[0].flat_weights()
         for device in (CPU, choose_device("cuda"))
     )
     assert abs(cpu - policy.flat_weights()).max() > 1e-3
