@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import math
 import time
 from collections.abc import Callable
@@ -12,6 +13,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from sddenet.engine.cpu import single_threaded_blas
 from sddenet.engine.device import choose_device
 from sddenet.local.backward import SLOPE_WEIGHT, Backward
 from sddenet.local.deep_bsde import Shooting
@@ -26,7 +28,7 @@ from sddenet.problems import HJB
 from sddenet.sampling import Sampler
 
 from . import report
-from .race import PAUSE
+from .race import BLAS_PAUSE
 
 METHOD = "Medians of turns taken in one process. Error is the relative difference of JAX's gradient from sddenet's."
 
@@ -161,11 +163,12 @@ def _race(method: str, dim: int, batch: int) -> report.Row:
     steps = [lambda i: ours.step(i, 1e-5), _jax_step(loss, policy, rows, seen.noise.shape, model.h, shooting)]
     turns = np.zeros((9, 2))
     for turn, rival in np.ndindex(*turns.shape):
-        time.sleep(PAUSE)
-        began = time.perf_counter()
-        for index in range(50):
-            steps[rival](50 * turn + index)
-        turns[turn, rival] = 1e3 * (time.perf_counter() - began) / 50
+        time.sleep(BLAS_PAUSE)
+        with contextlib.nullcontext() if rival else single_threaded_blas():  # as in `solve`
+            began = time.perf_counter()
+            for index in range(50):
+                steps[rival](50 * turn + index)
+            turns[turn, rival] = 1e3 * (time.perf_counter() - began) / 50
     ms, jax_ms = np.median(turns[1:], axis=0)
     return {
         "method": method,
