@@ -35,8 +35,9 @@ PLAN = _fields(
     "numbers times centre spread bounds past_controls"
 )
 
-# One traced function: constants that change with the step, those that don't, and index tables.
-GRAPH = _fields("table table_stride fixed indices")
+# One traced function: constants that change with the step, those that don't, index tables, and
+# its first row of `work`. If `kept`, its values are still there when its adjoint needs them.
+GRAPH = _fields("table table_stride fixed indices work kept")
 
 # A delay term: `size` rows of the frame at `target`, from a trajectory with `width` components.
 # A memory is a weighted sum up to step `start` and follows its recursion from there.

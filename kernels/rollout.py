@@ -47,11 +47,12 @@ def _run(function: Function, tile: Tile, index: int, frame: Rows, k: int, backwa
         frame,
         scratch[plan.adj :],
         scratch[plan.out :],
-        scratch[plan.work :],
+        scratch[plan.work + graph.work :],
         table,
         fixed,
         tile.ints[graph.indices :],
         backward,
+        backward and graph.kept != 0,
     )
 
 

@@ -242,11 +242,12 @@ def test_a_step_on_cuda_matches_the_cpu(method):
 def test_the_command_saves_and_plots(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     arguments = f"solve --problem {FILE}:Unbounded --set steps=3 --method dbdp2 --iterations 20 --device cpu --json"
+    arguments += " --rule euler"
     done = CliRunner().invoke(main, arguments.split())
     assert done.exit_code == 0, done.output
     summary, direct = (
         json.loads(done.stdout),
-        sd.solve(EXAMPLES["Unbounded"](steps=3), "dbdp2", iterations=20, device="cpu"),
+        sd.solve(EXAMPLES["Unbounded"](steps=3), "dbdp2", rule="euler", iterations=20, device="cpu"),
     )
     loaded = sd.load(summary["file"])
     assert summary["value"] == loaded.value == direct.value == loaded.u(0, 0.5)

@@ -222,7 +222,7 @@ def interpreted(expression):
         for out, backward in (values, False), (seed, True):
             buffers = point, gradient, out, np.full(code.work, np.nan), table, fixed, indices
             with np.errstate(all="ignore"):
-                namespace["traced"](*map(Rows, buffers), backward)
+                namespace["traced"](*map(Rows, buffers), backward, False)
         return values, gradient
 
     return run

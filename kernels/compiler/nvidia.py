@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from types import SimpleNamespace
 from typing import Any, NamedTuple
 from unittest import mock
@@ -83,7 +83,7 @@ def join(modules: list[str]) -> str:
 
 
 def assemble(
-    pieces: list[str], signature: str, shape: Shape, plan: list[int], blocks: int, capability: tuple[int, int]
+    pieces: list[str], signature: str, shape: Shape, plan: Sequence[int], blocks: int, capability: tuple[int, int]
 ) -> Assembled:
     """A cubin of which a processor can hold `blocks`. Unlike PTX, it loads on a driver older than the compiler."""
     from cuda.bindings import nvjitlink

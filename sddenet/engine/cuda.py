@@ -13,7 +13,7 @@ from ..kernels import layout
 from ..sampling import Draws
 from . import cuda_kernels
 from .base import Engine
-from .cuda_plan import TUNE, Limits, choose_block, packing, patches
+from .cuda_plan import Limits, choose_block, packing, patches
 from .device import Device
 from .plan import Plan
 
@@ -137,7 +137,7 @@ class CudaEngine(Engine):
             kernel.shape.threads // self.limits.warp,
             f["weight_count"] * f["product_count"] // f["layer_count"],
         )
-        room = self.limits.processors * kernel.resident * warps * TUNE.get("waves", 1)
+        room = self.limits.processors * warps
         shares = max(min(room // count, self._frames * paths // SHARE_PATHS), 1)
         parts = self._reserve("parts", shares * size)
         numbers = count, shares, size, self.block.fields["kept"], self._frames, paths

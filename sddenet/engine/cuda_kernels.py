@@ -22,7 +22,7 @@ from ..kernels.warps import Shape
 from ..tracing import emit
 from . import cache
 from .base import cell_source
-from .cuda_plan import TUNE, Block
+from .cuda_plan import Block
 from .plan import Plan
 
 Launch = Callable[..., None]  # (blocks, *arguments)
@@ -58,8 +58,7 @@ def rollout_kernel(plan: Plan, block: Block) -> Kernel:
 def gradient_kernel(shape: Shape) -> Kernel:
     """Its warps need nearly all the registers that a thread can have."""
     body = Piece("body", _ENTRY.format("add_up_gradient", "body"), "ints shared shared" + " int" * 6)
-    threads, resident = TUNE.get("gradient", (256, 1))
-    return Kernel((body,), shape._replace(threads=min(shape.threads, threads), ahead=0), resident)
+    return Kernel((body,), shape._replace(threads=min(shape.threads, 256), ahead=0), 1)
 
 
 def _lowered(piece: Piece, element: str) -> list[str]:
@@ -73,11 +72,15 @@ def _lowered(piece: Piece, element: str) -> list[str]:
 
 
 def assemble(kernel: Kernel, capability: tuple[int, int]) -> Any:
+    """Fewer blocks on a processor leave each more registers, which is better than spilling them."""
     from ..kernels.compiler import nvidia
 
     modules = [module for piece in kernel.pieces for module in _lowered(piece, kernel.shape.element)]
-    body = kernel.pieces[0].signature
-    return nvidia.assemble(modules, body, kernel.shape, list(kernel.plan), kernel.resident, capability)
+    for resident in range(kernel.resident, 0, -1):
+        built = nvidia.assemble(modules, kernel.pieces[0].signature, kernel.shape, kernel.plan, resident, capability)
+        if " 0 bytes spill stores" in built.log:
+            break
+    return built
 
 
 def cubin(kernel: Kernel, capability: tuple[int, int], toolkit: int) -> bytes:

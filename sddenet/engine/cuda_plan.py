@@ -14,7 +14,6 @@ from .plan import Plan
 WIDE = 16
 CACHED = 96 * 1024  # bytes of weights that a processor's own cache can be counted on to hold
 RESERVED = 1024  # bytes of shared memory that the driver takes for each block
-TUNE: dict = {}
 
 
 class Limits(NamedTuple):
@@ -28,7 +27,7 @@ class Limits(NamedTuple):
 
 class Block(NamedTuple):
     shape: Shape
-    resident: int  # blocks that a processor should hold at once
+    resident: int  # blocks that a processor should hold at once, if the registers allow
     shared: int  # elements of shared memory
     fields: dict[str, int]  # of layout.BLOCK
 
@@ -50,7 +49,6 @@ def choose_block(plan: Plan, paths: int, training: bool, limits: Limits) -> Bloc
     width = WIDE
     if training and paths <= 8 * limits.processors:  # each block fetches all the weights, so large ones are shared more
         width = 1 if paths <= 2 * limits.processors and not streamed else 4
-    width = TUNE.get("width", width)
     while width > limits.threads or scratch <= room < scratch * width:
         width //= 2
     kept = frame_size if training else _fours(f["inputs"] + f["observed"])
@@ -59,17 +57,17 @@ def choose_block(plan: Plan, paths: int, training: bool, limits: Limits) -> Bloc
     for name, count, most in [  # the rest of shared memory serves as a cache, or holds further blocks
         ("scratch_at", scratch * width, room),
         ("reals_at", fields["reals_count"], room // 8),
-        ("paths_at", f["paths_size"] * width, TUNE.get("paths", room // 2 * (width < 8))),
+        ("paths_at", f["paths_size"] * width, room // 2 if width < 8 else 0),
     ]:
         fits = count <= min(most, room - shared)
         fields[name], shared = shared if fits else -1, shared + count * fits
     f["block"] = plan.ints.add([fields[name] for name in layout.BLOCK.names])
     fitting = int(np.clip(limits.shared // (shared * size + RESERVED), 1, 3 if size == 4 and width >= 8 else 2))
-    threads = TUNE.get("threads", min(limits.threads, 512 if streamed or fitting == 1 else 256))
+    threads = min(limits.threads, 512 if streamed or fitting == 1 else 256)
     # A block that is alone on its processor has the registers to keep small weights in.
-    resident = TUNE.get("resident", 1 if streamed or (width == 1 and paths <= limits.processors) else fitting)
+    resident = 1 if streamed or (width == 1 and paths <= limits.processors) else fitting
     tensor_cores = size == 4 and limits.capability >= (8, 0)
-    ahead = TUNE.get("ahead", 8 if size == 4 and width < 8 else 4)
+    ahead = 8 if size == 4 and width < 8 else 4
     return Block(Shape(plan.dtype.name, width, threads, tensor_cores, ahead), resident, shared, fields)
 
 
@@ -78,9 +76,9 @@ def _bands(rows: int, shape: Shape) -> int:
     workers = max(shape.threads // WARP, 1)
 
     def cost(bands: int) -> float:
-        return -(-rows // (BAND * bands * workers)) * (bands + TUNE.get("overhead", 0.5))
+        return -(-rows // (BAND * bands * workers)) * (bands + 0.5)
 
-    return min(range(1, (TUNE.get("bands", 2) if shape.element == "float32" else 1) + 1), key=cost)
+    return min((1, 2) if shape.element == "float32" else (1,), key=cost)
 
 
 def packing(plan: Plan, shape: Shape) -> Array:
@@ -101,10 +99,8 @@ def patches(plan: Plan) -> Array:
     f, table = plan.fields, []
     for index, layer in enumerate(plan.layers):
         rows, cols, first = layer["rows"], layer["cols"], layer["first"] - f["first_frame"]
-        start, pieces = (
-            layer["weights"] + index // f["layer_count"] * f["weight_count"],
-            -(-rows // (BAND * MOST_BANDS)),
-        )
+        start = layer["weights"] + index // f["layer_count"] * f["weight_count"]
+        pieces = -(-rows // (BAND * MOST_BANDS))
         height = -(-rows // (BAND * pieces)) * BAND
         for i in range(0, rows, height):
             for j in range(0, cols, PATCH_COLS):

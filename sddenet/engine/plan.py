@@ -59,12 +59,17 @@ class Plan:
         self._add_terms()
         self._add_numbers(is_network)
         self.functions: dict[str, Emitted] = {}
-        for name, graph in ("observe", observation), ("step", model.step), ("terminal", model.terminal):
-            self._add_function(name, emit(graph, self._row_of, is_network or name != "observe"))
+        # The adjoint of a lone step, whose values may hold whole networks, need not compute them again.
+        self._add_function("observe", emit(observation, self._row_of, is_network))
+        self._add_function("step", emit(model.step, self._row_of), kept=model.steps == 1)
+        clear = self.functions["step"].work * (model.steps == 1)
+        self._add_function("terminal", emit(model.terminal, self._row_of), work=clear, kept=True)
         f = self.fields
         f["out"] = f["adjoints"] + f["inputs"] - f["carry"]  # the adjoint frame comes first
         f["work"] = f["out"] + max(observation.size, model.step.size)
-        f["ring"] = f["work"] + max(function.work for function in self.functions.values())
+        f["ring"] = f["work"] + max(
+            clear + self.functions["terminal"].work, *(one.work for one in self.functions.values())
+        )
 
     def _width(self, term: Term) -> int:
         return self.model.n if term.signal == "x" else self.model.m
@@ -168,12 +173,12 @@ class Plan:
             maps=self.ints.add(policy.maps),
         )
 
-    def _add_function(self, name: str, function: Emitted) -> None:
+    def _add_function(self, name: str, function: Emitted, **fields: int) -> None:
         self.functions[name] = function
         times = max((len(part) for part in function.table), default=1)
         columns = [np.broadcast_to(part, (times, part.shape[1])) for part in function.table]
         table = np.hstack([np.zeros((times, 0)), *columns])
-        fields = {"table": self.reals.add(table), "table_stride": table.shape[1] if times > 1 else 0}
+        fields.update(table=self.reals.add(table), table_stride=table.shape[1] if times > 1 else 0)
         fields.update(fixed=self.reals.size, indices=self.ints.size)
         for part in function.fixed:
             self.reals.add(part)

@@ -23,8 +23,8 @@ from sddenet.kernels.primitives import acos, asin, atan, cos, erf, erfc, rint, s
 from sddenet.kernels.primitives import features, inline, like, sync, where
 from sddenet.kernels.target import product
 """
-ARGUMENTS = "frame, adj, out, work, table, fixed, indices, backward"
-SIGNATURE = "rows rows rows rows shared shared ints bool"
+ARGUMENTS = "frame, adj, out, work, table, fixed, indices, backward, kept"
+SIGNATURE = "rows rows rows rows shared shared ints bool bool"
 
 
 class Place(NamedTuple):
@@ -209,7 +209,7 @@ class _Emitter:
         for node in self.graph.nodes:
             self.forward(node)
         shared = self.writer
-        sections = [shared.lines]
+        sections = [["if not kept:", *("    " + line for line in shared.lines)] if shared.lines else []]
         for backward in (False, True) if with_adjoint else (False,):
             self.writer = _Writer()
             self.writer.reads, self.writer.writes = shared.reads.copy(), shared.writes.copy()
