@@ -10,6 +10,7 @@ import pytest
 
 from bench import device_checks, gpu, parity, steps
 from bench.cases import PAPER, Case
+from bench.race import Track
 from bench.rivals import rival_class
 from bench.rivals.ours import Ours
 from sddenet.sampling import Sampler
@@ -85,6 +86,18 @@ def test_steps_writes_a_table_a_file_and_a_plot(tmp_path, capsys):
         np.testing.assert_allclose(table["ms"], np.median(table["turns_ms"], axis=1))
         assert table["error"][1] < parity.TOLERANCE["float32"]
         assert min(table["peak_mb"]) > 10
+
+
+def test_rivals_that_compile_ahead_race_as_usual():
+    pytest.importorskip("jax")
+    case = Case("consumption-mlp", 8).small()
+    with Track(1, 0.01) as track:
+        track.compile_ahead([[case]], ["sddenet", "jax"])
+        ours, theirs = track.race(case, ["jax"])
+        track.release(case)
+        assert not track.own
+    assert (ours["rival"], theirs["rival"]) == ("sddenet", "jax")
+    assert theirs["error"] < parity.TOLERANCE["float32"]
 
 
 @pytest.mark.parametrize(
