@@ -64,6 +64,14 @@ def test_every_feature_matches_the_cpu(case, threads, processors, shared, paths,
     assert races == []
 
 
+def test_a_lone_step_keeps_its_values_for_the_adjoint(monkeypatch, races):
+    card(monkeypatch, threads=3)
+    problem = Everything(horizon=0.1, steps=1)
+    assert sd.gradcheck(problem, sd.LSTM(3), device="cpu").error < 1e-6
+    assert mismatch(problem, sd.LSTM(3), None, SIMULATED, 2) < 1e-12
+    assert races == []
+
+
 def test_wide_tiles_in_float32(monkeypatch, races):
     card(monkeypatch, threads=8, processors=1)
     assert mismatch(Everything(), sd.MLP((9,)), None, SIMULATED, 9, "float32") < 2e-5
