@@ -65,7 +65,10 @@ def _checks(device: str, sanitizer: str) -> list[Part]:
         return [sys.executable, "-m", "bench.device_checks", name, device, *more]
 
     watched = [
-        Part(f"{tool}, {name}", [sanitizer, f"--tool={tool}", "--error-exitcode=1", *check("launches", name)])
+        Part(
+            f"{tool}, {name}",
+            [sanitizer, f"--tool={tool}", "--error-exitcode=1", "--print-limit=9", *check("launches", name)],
+        )
         for name in DIAGONAL
         for tool in SANITIZERS
     ]

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import math
 from typing import Any
 
@@ -26,12 +25,12 @@ class Adam:
     def __init__(
         self, xp: Any, weights: Any, *, beta2: float = 0.999, epsilon: float = 1e-8, clip: bool = False
     ) -> None:
-        self.xp, self.weights, self.beta2, self.epsilon = xp, weights, beta2, epsilon
+        self.xp, self.weights, self.beta2, self.epsilon, self.clip = xp, weights, beta2, epsilon, clip
         self.mean, self.square, self._work = (xp.zeros_like(weights) for _ in range(3))
         self.counters = xp.zeros(2)
         self.steps = 0
         self._rate, self._floor = (xp.zeros((), weights.dtype) for _ in range(2))
-        self._judge, self._move = _rules(xp, weights.dtype.type, beta2, clip)
+        self._largest = math.sqrt(np.finfo(weights.dtype).max) / 2  # of a gradient whose square can be kept
 
     def prepare(self, rate: float) -> None:
         """Call this before each `step`."""
@@ -42,50 +41,33 @@ class Adam:
 
     def step(self, gradient: Any, scale: float, witness: Any) -> Any:
         """Follow `scale * gradient`, which is overwritten, if it and `witness` are finite. Returns whether so."""
-        squares, counters = self.xp.square(gradient, dtype=float).sum(), self.counters
-        good, factor = self._judge(squares, scale, witness, counters[TYPICAL, ...], counters[SKIPPED, ...])
-        self._move(self.weights, self.mean, self.square, self._work, gradient, good, factor, self._rate, self._floor)
-        return good
-
-
-@functools.cache
-def _rules(xp: Any, real: Any, beta2: float, clip: bool) -> tuple[Any, ...]:
-    """The two halves of a step, of which CuPy makes one launch each."""
-    largest = math.sqrt(np.finfo(real).max) / 2  # of a gradient whose square can be kept
-
-    def judge(squares: Any, scale: Any, witness: Any, typical: Any, skipped: Any) -> tuple[Any, Any]:
-        norm = xp.sqrt(squares) * scale
+        xp, work, finite = self.xp, self._work, gradient
+        typical, skipped = self.counters[TYPICAL, ...], self.counters[SKIPPED, ...]
+        norm = xp.sqrt(xp.square(gradient, dtype=float).sum()) * scale
         good = xp.isfinite(norm + witness)
-        if not clip:
-            good = good & (norm < largest)
+        if not self.clip:
+            good = good & (norm < self._largest)
         if xp is not np or not good:  # on a GPU, asking would cost more than doing
-            norm = xp.where(good, norm, 0.0)
+            finite, norm = xp.where(good, gradient, 0), xp.where(good, norm, 0.0)
             skipped += ~good
-        if not clip:
-            return good, (good * scale).astype(real)
-        usual = typical + (typical == 0) * norm
-        kept = xp.minimum(norm, CLIP * usual)
-        usual = usual + good * 0.05 * (kept - usual)
-        typical[...] = usual
-        return good, (scale * kept / (norm * usual + 1e-300)).astype(real)
-
-    def move(
-        weights: Any, mean: Any, square: Any, work: Any, gradient: Any, good: Any, factor: Any, rate: Any, floor: Any
-    ) -> None:
-        if xp is not np or not good:
-            gradient[...] = xp.where(good, gradient, 0)
-        gradient *= factor
-        xp.subtract(gradient, mean, out=work)
+        if self.clip:
+            usual = typical + (typical == 0) * norm
+            kept = xp.minimum(norm, CLIP * usual)
+            xp.add(usual, good * 0.05 * (kept - usual), out=typical)
+            factor = scale * kept / (norm * typical + 1e-300)
+        else:
+            factor = good * scale
+        xp.multiply(finite, factor.astype(gradient.dtype), out=gradient)
+        xp.subtract(gradient, self.mean, out=work)
         work *= 1 - BETA1
-        mean += work
+        self.mean += work
         xp.square(gradient, out=work)
-        work -= square
-        work *= 1 - beta2
-        square += work
-        xp.sqrt(square, out=work)
-        work += floor
-        xp.divide(mean, work, out=work)
-        work *= good * rate
-        weights -= work
-
-    return tuple(map(xp.fuse(), (judge, move))) if hasattr(xp, "fuse") else (judge, move)
+        work -= self.square
+        work *= 1 - self.beta2
+        self.square += work
+        xp.sqrt(self.square, out=work)
+        work += self._floor
+        xp.divide(self.mean, work, out=work)
+        work *= good * self._rate
+        self.weights -= work
+        return good

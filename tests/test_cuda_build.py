@@ -102,11 +102,16 @@ def test_a_gpu_trains(gpu):
     assert result.test.gap < 5e-4
 
 
-@pytest.mark.parametrize("method", ["deep-bsde", "dbdp2"])
-def test_a_gpu_solves_as_the_cpu_does(gpu, method):
+def test_a_gpu_shoots_as_the_cpu_does(gpu):
     pde, settings = sd.problems.HJB(dim=2, steps=3), {"iterations": 5, "dtype": "float64"}
-    ours, theirs = (sd.solve(pde, method, device=device, **settings).value for device in ("cuda", "cpu"))
-    assert ours == pytest.approx(theirs, rel=1e-6 if method == "deep-bsde" else 1e-2)  # dbdp2's axes are not unique
+    ours, theirs = (sd.solve(pde, "deep-bsde", device=device, **settings).value for device in ("cuda", "cpu"))
+    assert ours == pytest.approx(theirs, rel=1e-6)
+
+
+def test_a_gpu_solves_backwards(gpu):
+    """Against the closed form: rounding turns the optimiser's axes, so even two thread counts give different runs."""
+    pde = sd.problems.HJB(dim=10)
+    assert sd.solve(pde, "dbdp1", device="cuda").value == pytest.approx(pde.exact, rel=5e-3)
 
 
 def test_a_gpu_follows_a_risk_and_a_bound_as_the_cpu_does(gpu):

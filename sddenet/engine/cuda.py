@@ -166,7 +166,7 @@ class CudaEngine(Engine):
             "tape": (self._frames, tiles, self.block.fields["kept"], width),
         }
         paths, tape = (self._buffers[name][: np.prod(shape)].reshape(shape) for name, shape in shapes.items())
-        rows = paths[:, : f["adj_paths"]].transpose(0, 2, 1).reshape(tiles * width, -1)
+        rows = paths[:, : f["adj_paths"] - 1].transpose(0, 2, 1).reshape(tiles * width, -1)
         inputs = tape[-f["steps"] :, :, f["inputs"] : f["inputs"] + f["observed"]].transpose(1, 3, 0, 2)
         return self.to_host(rows[:count]), self.to_host(
             inputs.reshape(tiles * width, f["steps"], f["observed"])[:count]
