@@ -69,7 +69,12 @@ training_options = _group(
     risk_option,
 )
 device_options = _group(
-    click.option("--device", default="auto", metavar="auto|cpu|cuda", help="Default: a GPU if there is a usable one."),
+    click.option(
+        "--device",
+        default="auto",
+        metavar="auto|cpu|cuda",
+        help="Default: a GPU if there is a usable one, except for local methods.",
+    ),
     click.option("--threads", type=COUNT, help="CPU threads. Default: all cores."),
 )
 json_option = click.option("--json", "as_json", is_flag=True, help="Print one JSON object in place of the table.")

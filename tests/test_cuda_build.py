@@ -12,6 +12,7 @@ import pytest
 from cuda_cases import CASES, mismatch
 
 import sddenet as sd
+from sddenet.engine import device
 from sddenet.engine.cuda_plan import Limits, choose_block
 from sddenet.engine.plan import Plan
 from sddenet.model import Model
@@ -84,6 +85,13 @@ def test_cuda_without_a_gpu_says_what_to_install(monkeypatch):
     monkeypatch.delenv("NUMBA_ENABLE_CUDASIM")
     with pytest.raises(ValueError, match=r"CuPy is not installed.*cuda13"):
         sd.simulate(sd.problems.Portfolio(), device="cuda")
+
+
+def test_auto_leaves_small_fits_on_the_cpu(monkeypatch):
+    monkeypatch.delenv("NUMBA_ENABLE_CUDASIM", raising=False)
+    monkeypatch.setattr(device, "_gpu", lambda threads, rank: device.Device("cuda", "a card", threads))
+    assert device.choose_device("auto").kind == device.choose_device("cuda", small=True).kind == "cuda"
+    assert "CPU" in sd.solve(sd.problems.HJB(dim=1, steps=1), "dbdp1", iterations=1).settings["device"]
 
 
 @pytest.mark.parametrize("case", CASES)

@@ -52,15 +52,18 @@ def _gpu(threads: int, rank: int) -> Device | str:
     return Device("cuda", f"GPU {index}, {name}", threads, index=index)
 
 
-def choose_device(device: str, threads: int | None = None, ranks: Ranks = ALONE) -> Device:
-    """The ranks on one machine share out its cores and its GPUs."""
+def choose_device(device: str, threads: int | None = None, ranks: Ranks = ALONE, *, small: bool = False) -> Device:
+    """The ranks on one machine share out its cores and its GPUs.
+
+    For many `small` fits, "auto" is the CPU, which would be done before a GPU's kernels were compiled.
+    """
     checks.choice("device", device, DEVICES)
     default = max(min(core_count(), (os.cpu_count() or 1) // ranks.local_size), 1)
     threads = default if threads is None else checks.whole("threads", threads, 1, 4096)
     chosen = Device("cpu", "", threads).host
     if os.environ.get("NUMBA_ENABLE_CUDASIM") == "1":
         chosen = Device("cuda", "the CUDA simulator", threads, simulated=True) if device == "cuda" else chosen
-    elif device != "cpu":
+    elif device == "cuda" or (device == "auto" and not small):
         gpu = _gpu(threads, ranks.local_rank)
         if isinstance(gpu, Device):
             chosen = gpu

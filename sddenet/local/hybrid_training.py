@@ -177,7 +177,7 @@ def train_hybrid(
         stack.enter_context(single_threaded_blas())
         show, length = on_display() if progress is None else progress, 2 * iterations * (model.steps + FIRST_FIT - 1)
         report = _reporter(stack, length) if show else lambda done: None
-        chosen = choose_device(device, threads)
+        chosen = choose_device(device, threads, small=True)
         require_room(problem, network, settings, chosen)
         brief = dataclasses.replace(settings, batch_size=128, schedule=Schedule(GUIDE_ITERATIONS, PEAK_RATE))
         run = Run(model, brief, chosen, ALONE, lambda: None, lambda: time.perf_counter() - began)

@@ -144,7 +144,7 @@ def solve(
     total = iterations if shooting else sum(schedule(equation.steps, iterations))
     with _reporting(on_display() if progress is None else progress, total) as report, single_threaded_blas():
         fitter = (Fitter if shooting else Tracker)(
-            choose_device(device, threads), dtype_name(dtype), batch, seed, report
+            choose_device(device, threads, small=not shooting), dtype_name(dtype), batch, seed, report
         )
         paths = training_paths(equation, 1024 if shooting else POOL_PATHS, fitter)
         if shooting:
