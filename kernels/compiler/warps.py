@@ -5,7 +5,7 @@ and (g + 8, t + 4). Of a right side's 8 × 8 square it holds (t, g) and (t + 4, 
 (g, 2 t), (g, 2 t + 1), (g + 8, 2 t) and (g + 8, 2 t + 1). That is the layout of PTX's mma.m16n8k8.
 
 Tensor cores read 11 bits of a float32. Each factor is therefore split into a high and a low part, and
-three of the four products are kept (Ootomo & Yokota, 2022). Their sums are rounded toward zero, so
+three of the four products are kept. Their sums are rounded toward zero, so
 they add up only two strips at a time. Without them, threads exchange their factors by shuffles.
 """
 
