@@ -88,10 +88,12 @@ def test_cuda_without_a_gpu_says_what_to_install(monkeypatch):
 
 
 def test_auto_leaves_small_fits_on_the_cpu(monkeypatch):
+    pde = sd.problems.HJB(dim=1, steps=1)
+    sd.solve(pde, "dbdp1", iterations=1, device="cpu")  # Numba must not be imported while the simulator is off
     monkeypatch.delenv("NUMBA_ENABLE_CUDASIM", raising=False)
     monkeypatch.setattr(device, "_gpu", lambda threads, rank: device.Device("cuda", "a card", threads))
     assert device.choose_device("auto").kind == device.choose_device("cuda", small=True).kind == "cuda"
-    assert "CPU" in sd.solve(sd.problems.HJB(dim=1, steps=1), "dbdp1", iterations=1).settings["device"]
+    assert "CPU" in sd.solve(pde, "dbdp1", iterations=1).settings["device"]
 
 
 @pytest.mark.parametrize("case", CASES)
