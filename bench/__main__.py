@@ -12,9 +12,12 @@ import click
 from sddenet.engine.device import DTYPES, core_count
 from sddenet.problems import BUILT_IN
 
-from . import accuracy, gpu, hybrid, pdes, scaling, steps, waiting
-from .cases import PAPER, Case
+from .accuracy import hybrid, pdes
+from .accuracy import training as accuracy
+from .device import gpu
+from .harness.cases import PAPER, Case
 from .rivals import FRAMEWORKS
+from .speed import scaling, steps, waiting
 
 COUNT = click.IntRange(1)
 device_option = click.option("--device", type=click.Choice(["cpu", "cuda"]), default="cpu")
@@ -106,7 +109,7 @@ main.add_command(hybrid.hybrid_command)
 @_out("pde-steps")
 def pde_steps_command(out: Path) -> None:
     """Time a step of Deep BSDE and of DBDP1 beside JAX."""
-    from . import pde_steps
+    from .speed import pde_steps
 
     pde_steps.run(out)
 

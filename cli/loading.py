@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import ast
-import copy
 import dataclasses
 import importlib.util
 import inspect
@@ -16,16 +15,16 @@ from typing import Any
 
 import numpy as np
 
-from .. import checks
-from ..local import equation
-from ..model import Model
-from ..networks import Network, network_from
-from ..problem import PDE, SETTINGS, Problem, parameters
-from ..problems import BUILT_IN, PDES
-from ..provenance import UNSAVED, describe, plain_parameters, problem_differences
-from ..ranks import launched_ranks
-from ..result import Result
-from ..tracing.record import blaming
+from sddenet.model.parameters import constructor_arguments, rebuilt
+from sddenet.model.pde import PDE
+from sddenet.model.problem import Problem
+from sddenet.model.traced import Model
+from sddenet.problems import BUILT_IN, PDES
+from sddenet.results.provenance import describe, is_stored, plain_parameters, problem_differences
+from sddenet.results.result import Result
+from sddenet.support import checks
+from sddenet.support.errors import blaming
+from sddenet.support.mpi import launched_ranks
 
 NAMED: dict[str, type] = {**BUILT_IN, **PDES}
 _BASES = Problem, PDE
@@ -137,11 +136,6 @@ def _like(name: str, value: Any, current: Any) -> Any:
     return str(value) if isinstance(current, str) else value
 
 
-def _arguments(kind: type) -> dict[str, inspect.Parameter]:
-    named = inspect.Parameter.POSITIONAL_OR_KEYWORD, inspect.Parameter.KEYWORD_ONLY
-    return {name: item for name, item in inspect.signature(kind).parameters.items() if item.kind in named}
-
-
 def _example(kind: type, argument: inspect.Parameter) -> Any:
     """A value of the sort that an argument takes: its default, or failing that, one that fits its annotation."""
     field = getattr(kind, "__dataclass_fields__", {}).get(argument.name)
@@ -155,44 +149,26 @@ def _example(kind: type, argument: inspect.Parameter) -> Any:
     return _EXAMPLES.get(choices.pop()) if len(choices) == 1 else None
 
 
-def _constructed(source: Any, values: dict[str, Any]) -> tuple[Problem, list[str]]:
-    """The problem, made with those of the values that its constructor takes, and the names that it takes."""
-    if isinstance(source, type):
-        accepted = _arguments(source)
-        given = {name: _like(name, values[name], _example(source, accepted[name])) for name in values.keys() & accepted}
-        if missing := [name for name, item in accepted.items() if item.default is item.empty and name not in given]:
-            raise ValueError(f"{source.__name__} has no default for {missing[0]}. Add --set {missing[0]}=VALUE.")
-        with blaming(source):
-            return source(**given), list(accepted)
-    if not hasattr(source, "__dataclass_fields__"):
-        return copy.copy(source), []
-    names = [field.name for field in dataclasses.fields(source) if field.init]
-    given = {name: _like(name, values[name], getattr(source, name)) for name in values.keys() & names}
-    with blaming(type(source)):
-        return dataclasses.replace(source, **given) if given else copy.copy(source), names
-
-
-def build_problem(source: Any, values: dict[str, Any]) -> Problem:
-    """Values go to the constructor where it takes them, so that whatever it derives from them follows."""
+def build_problem(source: Any, values: dict[str, Any]) -> Any:
+    """A problem or a PDE from its class or an instance, with values as they were typed."""
     values = {name: value for name, value in values.items() if not name.startswith(POLICY)}
-    problem, accepted = _constructed(source, values)
-    kind = type(problem)
-    inherited = equation.SETTINGS if isinstance(problem, PDE) else SETTINGS
-    settable = [name for name in (*parameters(problem), *inherited) if not isinstance(getattr(kind, name, 0), property)]
-    for name in sorted(values.keys() - accepted):
-        checks.choice("parameter", name, list(dict.fromkeys([*accepted, *settable])))
-        object.__setattr__(problem, name, _like(name, values[name], getattr(problem, name, None)))
-    return problem
+    arguments = constructor_arguments(source) if isinstance(source, type) else {}
+    if missing := [name for name, item in arguments.items() if item.default is item.empty and name not in values]:
+        raise ValueError(f"{source.__name__} has no default for {missing[0]}. Add --set {missing[0]}=VALUE.")
+
+    def convert(name: str, value: Any, current: Any) -> Any:
+        return _like(name, value, _example(source, arguments[name]) if name in arguments else current)
+
+    return rebuilt(source, values, convert)
 
 
-def build_network(
-    values: dict[str, Any], policy: str | None, default: str = "lstm", **options: str | None
-) -> Network | None:
-    """The network from its options and any `policy.NAME` values, or None if nothing is said of it."""
-    settings = {name: parse_value(text) for name, text in options.items() if text is not None}
-    settings |= {"kind": policy.lower()} if policy else {}
-    settings |= {name.removeprefix(POLICY): value for name, value in values.items() if name.startswith(POLICY)}
-    return network_from({"kind": default} | settings) if settings else None
+def network_settings(values: dict[str, Any], options: dict[str, Any]) -> dict[str, Any]:
+    """What is said of the network: by `policy.NAME` values, and by its own options, which are taken from `options`."""
+    typed = {name: options.pop(name, None) for name in ("policy", "hidden", "window", "inputs", "activation")}
+    kind = typed.pop("policy")
+    settings = {name: parse_value(text) for name, text in typed.items() if text is not None}
+    settings |= {"kind": kind.lower()} if kind else {}
+    return settings | {name.removeprefix(POLICY): value for name, value in values.items() if name.startswith(POLICY)}
 
 
 def wants_mpi(flag: bool | None) -> bool:
@@ -204,7 +180,7 @@ def wants_mpi(flag: bool | None) -> bool:
     return bool(flag)
 
 
-def problem_of(saved: Result | None, spec: str | None, values: dict[str, Any]) -> Problem:
+def problem_of(saved: Result | None, spec: str | None, values: dict[str, Any]) -> Any:
     """The problem that a run was trained on, with its saved parameters unless `values` changes them."""
     if fixed := [name for name in values if name.startswith(POLICY)]:
         raise ValueError(f"{fixed[0]} cannot be changed after training. Leave it out.")
@@ -218,7 +194,7 @@ def problem_of(saved: Result | None, spec: str | None, values: dict[str, Any]) -
     kind = source if isinstance(source, type) else type(source)
     if saved is None or (BUILT_IN.get(saved.problem["name"]) is not kind and saved.problem["name"] != kind.__name__):
         return build_problem(source, values)
-    kept = {name: value for name, value in saved.problem["parameters"].items() if UNSAVED not in str(value)}
+    kept = {name: value for name, value in saved.problem["parameters"].items() if is_stored(value)}
     unsaved = [name for name in saved.problem["parameters"] if name not in kept and name not in values]
     if unsaved and saved.problem["built_in"]:
         raise ValueError(f"{unsaved[0]} could not be stored in the file. Give it with --set, or use sd.evaluate.")
@@ -227,12 +203,12 @@ def problem_of(saved: Result | None, spec: str | None, values: dict[str, Any]) -
 
 def _overrides(source: Any, kept: dict[str, Any], values: dict[str, Any]) -> dict[str, Any]:
     """The saved values that the problem would not arrive at by itself. Derived ones then follow `values`."""
-    accepted = _arguments(source) if isinstance(source, type) else {}
+    accepted = constructor_arguments(source) if isinstance(source, type) else {}
     required = [name for name, item in accepted.items() if item.default is item.empty]
     overrides = {name: value for name, value in (values | kept).items() if name in required}
     for names in accepted or getattr(source, "__dataclass_fields__", {}), kept:
         own = plain_parameters(build_problem(source, overrides))
-        known = [name for name in names if name in kept and (name in own or name in SETTINGS)]
+        known = [name for name in names if name in kept and (name in own or name in Problem._settings)]
         overrides |= {name: kept[name] for name in known if own.get(name) != kept[name]}
     return overrides
 

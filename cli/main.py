@@ -7,14 +7,19 @@ from typing import Any
 
 import click
 
-from .. import __version__
-from .commands import evaluate, gradcheck, problems, solve, train
-from .plot import plot
-from .sweep import sweep
+from sddenet import __version__
+
+from .commands.evaluate import evaluate
+from .commands.gradcheck import gradcheck
+from .commands.plot import plot
+from .commands.problems import problems
+from .commands.solve import solve
+from .commands.sweep import sweep
+from .commands.train import train
 
 
 def _speaks() -> bool:
-    from ..ranks import speaks
+    from sddenet.support.mpi import speaks
 
     return speaks()
 

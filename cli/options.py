@@ -82,3 +82,12 @@ mpi_option = click.option(
     "--mpi/--no-mpi", default=None, help="Share the work among MPI ranks, or let each work alone."
 )
 force_option = click.option("--force", "--overwrite", "overwrite", is_flag=True, help="Replace an existing file.")
+
+
+file_options = _group(
+    click.option("--out", metavar="FILE.h5", help="The results file. Default: a new one, named after the problem."),
+    force_option,
+    click.option("--resume", is_flag=True, help="Continue the run in --out."),
+    click.option("--checkpoint-every", type=float, default=30.0, metavar="SECONDS", help="Default: 30."),
+)
+rule_option = click.option("--rule", metavar="NAME", help="For a PDE, trapezoid or euler. Default: the first to apply.")

@@ -9,55 +9,157 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from .primitives import Rows, inline, record
+from .language.primitives import Rows, inline, struct_at
 
 
-def _fields(names: str) -> Any:
-    return np.dtype([(name, np.int32) for name in names.split()], align=True)
+class Sizes(NamedTuple):
+    n: int  # states
+    m: int  # controls
+    noises: int
+    steps: int
+    warm: int  # frames before time 0
+    first_frame: int  # the adjoint ends here, as no weight has a part in earlier ones
+    origin: int  # points of a trajectory before time 0
+    history_points: int
+    term_count: int
+    observed: int
+    windowed: int  # observed values that enter the window
+    units: int  # of the cell
+    activation: int
+    seeded: int  # units that start from the oldest state
+    has_cell: int
+    layer_count: int
+    product_count: int  # layers, with their mirror images
+    weight_count: int
 
 
-PLAN = _fields(
-    # Sizes. `warm` frames come before time 0; `origin` points of a trajectory lie before it.
-    "n m noises steps warm origin history_points "
-    # Rows of a frame. The adjoint frame has the same layout. `carry` passes from step to step.
-    "frame_size u noise x driver carry inputs hidden memory raw adjoints mirror "
-    # The adjoint ends at this frame, as no weight has a part in earlier ones.
-    "first_frame "
-    # The network: observed values, those of them that enter the window, and the cell's width.
-    "observed windowed width activation seeded has_cell layer_count product_count weight_count "
-    # Rows of the paths buffer. An adjoint lies `adj_paths` rows after its value.
-    "paths_size x_path u_path noise_path adj_paths "
-    # Rows of the scratch buffer.
-    "scratch_size adj out work ring "
-    # Offsets into the integers.
-    "term_count terms layers maps observe step terminal block "
-    # Offsets into the reals.
-    "numbers times centre spread bounds past_controls"
-)
+class FrameRows(NamedTuple):
+    """Where each part of a frame starts. The adjoint frame has the same layout."""
 
-# One traced function: constants that change with the step, those that don't, index tables, and
-# its first row of `work`. If `kept`, its values are still there when its adjoint needs them.
-GRAPH = _fields("table table_stride fixed indices work kept")
+    u: int
+    noise: int
+    x: int  # followed by the other delay terms
+    open_loop: int  # the inputs of an open-loop policy, or 0
+    carry: int  # passes from step to step
+    inputs: int
+    hidden: int
+    memory: int
+    adjoints: int
+    raw: int  # the network's outputs
+    mirror: int  # how far on the mirror image of a sloped network's rows lies, or 0
+    frame_size: int
 
-# A delay term: `size` rows of the frame at `target`, from a trajectory with `width` components.
-# A memory is a weighted sum up to step `start` and follows its recursion from there.
-TERM = _fields("kind path width target size lag weights weights_stride last_row recursion start")
-LAG, MEMORY, WEIGHTED, MATRIX = range(4)
 
-# On a GPU: the rows of scratch where the frame and the results lie, and the rows of a frame on the
-# tape. Then where in shared memory each buffer lies, or -1 if it stays in device memory.
-BLOCK = _fields("frame results kept training reals_count scratch_at paths_at reals_at")
+class BufferRows(NamedTuple):
+    """Where each part of the paths buffer starts, and then each part of the scratch buffer."""
 
-# frame[target:] = W @ frame[source:], for the frames from `first` on.
-LAYER = _fields(
-    "rows cols source target first weights "
-    # On the CPU: the gradient, which is stored transposed if `flipped`.
-    "gradient flipped "
-    # On a GPU: the packed W and its transpose, and how many of their bands a warp takes at once.
-    "packed packed_back bands bands_back"
-)
+    x_path: int
+    u_path: int
+    noise_path: int
+    adj_paths: int  # an adjoint lies this many rows after its value
+    adj: int
+    out: int
+    work: int
+    ring: int  # the target's own rows
+
+
+class Offsets(NamedTuple):
+    """Into the integers up to `terminal`, and into the reals from there."""
+
+    terms: int
+    maps: int
+    observe: int
+    step: int
+    terminal: int
+    numbers: int
+    times: int
+    centre: int
+    inverse_scale: int
+    bounds: int
+    past_controls: int
+
+
+class TargetSizes(NamedTuple):
+    """What a target adds: the rows of a tile's buffers, and where in the integers its own records lie."""
+
+    paths_size: int
+    scratch_size: int
+    layers: int
+    block: int
+
+
+class GraphPlaces(NamedTuple):
+    """One traced function's constants, those that change with the step and those that don't, and index tables."""
+
+    table: int
+    table_stride: int
+    fixed: int
+    indices: int
+    work: int  # its first row of `work`
+    kept: int  # whether its values are still there when its adjoint needs them
+
+
+class TermPlaces(NamedTuple):
+    """A delay term: `size` rows of the frame at `target`, from the trajectory at `path`."""
+
+    path: int
+    components: int
+    target: int
+    size: int
+    kind: int
+    lag: int
+    weights: int = 0
+    weights_stride: int = 0
+    last_row: int = 0
+    recursion: int = 0
+    start: int = 0  # a memory is a weighted sum up to this step, and follows its recursion from there
+
+
+class Layer(NamedTuple):
+    """frame[target:] = W @ frame[source:], for the frames from `first` on."""
+
+    rows: int
+    cols: int
+    source: int
+    target: int
+    first: int
+    weights: int
+
+
+class LayerStorage(NamedTuple):
+    """The CPU sets the first two, and a GPU the rest."""
+
+    gradient: int = 0
+    flipped: int = 0  # whether the gradient is stored transposed
+    packed: int = 0
+    bands: int = 0  # that a warp takes at once
+    packed_back: int = 0  # the same for the transpose
+    bands_back: int = 0
+
+
+class BlockPlaces(NamedTuple):
+    """On a GPU. The last three say where in shared memory a buffer lies, or are -1 if it stays in device memory."""
+
+    frame: int  # a row of scratch, as is `results`
+    results: int
+    kept: int  # rows of a frame on the tape
+    training: int
+    reals_count: int
+    scratch_at: int
+    reals_at: int
+    paths_at: int
+
+
+def _struct(*parts: Any) -> Any:
+    """How a kernel reads the integers of these records, laid end to end."""
+    return np.dtype([(name, np.int32) for part in parts for name in part._fields], align=True)
+
+
+PLAN, LAYER = _struct(Sizes, FrameRows, BufferRows, Offsets, TargetSizes), _struct(Layer, LayerStorage)
+GRAPH, TERM, BLOCK = _struct(GraphPlaces), _struct(TermPlaces), _struct(BlockPlaces)
 LAYER_SIZE, TERM_SIZE = len(LAYER.names), len(TERM.names)
 
+LAG, MEMORY, WEIGHTED, MATRIX = range(4)  # kinds of term
 STEP_SIZE, NOISE_SCALE, SIGN, PENALTY, RISK_SLOPE, RISK_LEVEL = range(6)  # reals at `plan.numbers`
 OBJECTIVE, VIOLATION, WEIGHT, RESULT_ROWS = range(4)  # what a tile reports for each path
 GRADIENT_FRAMES = 4  # frames per update of the weights' gradient on the CPU, taken while they are in cache
@@ -87,9 +189,9 @@ class Job(NamedTuple):
     given_noise: int
     risk: int
     backward: int
-    record: int  # whether every tile keeps its own trajectories and frames
+    recording: int  # whether every tile keeps its own trajectories and frames
 
 
 @inline
 def layer_at(tile: Tile, index: int) -> Any:
-    return record(tile.ints[tile.plan.layers + index * LAYER_SIZE :], LAYER)
+    return struct_at(tile.ints[tile.plan.layers + index * LAYER_SIZE :], LAYER)

@@ -12,21 +12,22 @@ if not (Path(__file__).parent / "kernels").is_dir():
 
 # Names are imported on first use, so that the command line starts at once.
 _HOMES = {
-    "problem": ["Problem", "PDE", "thread_safe"],
-    "networks": ["LSTM", "GRU", "PeepholeLSTM", "MLP"],
-    "policy": ["Policy"],
-    "risk": ["CVaR", "Entropic", "MeanVariance"],
-    "training": ["train"],
-    "evaluation": ["evaluate", "simulate"],
-    "gradients": ["gradcheck"],
-    "result": ["Result"],
-    "storage": ["load"],
-    "sweeps": ["sweep"],
-    "sweep_result": ["Sweep", "load_sweep"],
-    "plots": ["plot"],
-    "local.solving": ["solve"],
-    "local.solution": ["Solution"],
-    "divergence": ["DivergenceError"],
+    "model.pde": ["PDE"],
+    "model.problem": ["Problem", "thread_safe"],
+    "policies.networks": ["LSTM", "GRU", "PeepholeLSTM", "MLP"],
+    "policies.policy": ["Policy"],
+    "model.risk": ["CVaR", "Entropic", "MeanVariance"],
+    "methods.training": ["train"],
+    "evaluation.scoring": ["evaluate", "simulate"],
+    "methods.checking": ["gradcheck"],
+    "results.result": ["Result"],
+    "results.storage": ["load"],
+    "sweeps.running": ["sweep"],
+    "results.sweep": ["Sweep", "load_sweep"],
+    "plotting.figures": ["plot"],
+    "methods.pde.solving": ["solve"],
+    "results.solution": ["Solution"],
+    "support.errors": ["DivergenceError"],
 }
 __all__ = [
     "GRU",
@@ -58,21 +59,23 @@ __all__ = [
 
 if TYPE_CHECKING:
     from . import problems
-    from .divergence import DivergenceError
-    from .evaluation import evaluate, simulate
-    from .gradients import gradcheck
-    from .local.solution import Solution
-    from .local.solving import solve
-    from .networks import GRU, LSTM, MLP, PeepholeLSTM
-    from .plots import plot
-    from .policy import Policy
-    from .problem import PDE, Problem, thread_safe
-    from .result import Result
-    from .risk import CVaR, Entropic, MeanVariance
-    from .storage import load
-    from .sweep_result import Sweep, load_sweep
-    from .sweeps import sweep
-    from .training import train
+    from .evaluation.scoring import evaluate, simulate
+    from .methods.checking import gradcheck
+    from .methods.pde.solving import solve
+    from .methods.training import train
+    from .model.pde import PDE
+    from .model.problem import Problem, thread_safe
+    from .model.risk import CVaR, Entropic, MeanVariance
+    from .plotting.figures import plot
+    from .policies.networks import LSTM, MLP
+    from .policies.networks.recurrent import GRU, PeepholeLSTM
+    from .policies.policy import Policy
+    from .results.result import Result
+    from .results.solution import Solution
+    from .results.storage import load
+    from .results.sweep import Sweep, load_sweep
+    from .support.errors import DivergenceError
+    from .sweeps.running import sweep
 else:
 
     def __getattr__(name: str) -> Any:

@@ -8,10 +8,10 @@ from scipy.special import erf
 import sddenet as sd
 from sddenet.engine import new_engine
 from sddenet.engine.device import Device
-from sddenet.model import Model
-from sddenet.networks import SlopedMLP
-from sddenet.policy import new_policy
-from sddenet.sampling import Sampler
+from sddenet.model.sampling import Sampler
+from sddenet.model.traced import Model
+from sddenet.policies.networks import SlopedMLP
+from sddenet.policies.policy import new_policy
 
 CPU = Device("cpu", "cpu", 1)
 SIMULATED = Device("cuda", "simulated", 1, simulated=True)

@@ -4,12 +4,13 @@ import numpy as np
 from numpy.testing import assert_allclose
 
 import sddenet as sd
-from sddenet import reference
 from sddenet.engine import new_engine
 from sddenet.engine.device import choose_device
-from sddenet.model import Model
-from sddenet.policy import new_policy
-from sddenet.sampling import Sampler
+from sddenet.model import reference
+from sddenet.model.sampling import Sampler
+from sddenet.model.traced import Model
+from sddenet.policies.policy import new_policy
+from sddenet.policies.scaling import Standardiser
 
 
 def make(base=sd.Problem, **members):
@@ -55,8 +56,9 @@ def random_policy(problem, network, seed=0):
     """An untrained policy in which every weight and every scale matters."""
     rng = np.random.default_rng(seed)
     policy = new_policy(Model(problem), network, True, rng)
-    policy.centre, policy.spread = rng.uniform(-0.2, 0.2, len(policy.centre)), rng.uniform(0.5, 1, len(policy.centre))
-    policy.gain, policy.shift = rng.uniform(0.5, 1, (2, policy.control_dim))
+    policy.inputs = Standardiser(rng.uniform(-0.2, 0.2, len(policy.inputs)), rng.uniform(0.5, 1, len(policy.inputs)))
+    gain, shift = rng.uniform(0.5, 1, (2, policy.control_dim))
+    policy = policy.with_outputs(gain=gain, shift=shift)
     return policy.with_weights(policy.flat_weights() + 0.1 * rng.standard_normal(policy.parameter_count))
 
 
@@ -65,7 +67,7 @@ def loss_gradient(problem, policy, paths, dtype="float64", threads=None, chunk=N
     model = Model(problem)
     engine = new_engine(model, policy, choose_device("cpu", threads), dtype, paths, training=True)
     engine.chunk = chunk or engine.chunk
-    return engine.gradient(Sampler(model, 0, "test", dtype), range(paths))[0].astype(float)
+    return engine.gradient(Sampler(model, 0, "test", dtype), range(paths)).gradient.astype(float)
 
 
 def as_rule(policy, history, noise):

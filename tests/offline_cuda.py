@@ -18,14 +18,14 @@ from cuda_cases import CASES, SIMULATED, mismatch
 from numba.cuda.cudadrv import nvvm
 
 import sddenet as sd
-from sddenet.engine import cuda, cuda_kernels
-from sddenet.engine.cuda_plan import Limits, choose_block, packing
-from sddenet.engine.plan import Plan
+from sddenet.engine.cuda import building, simulator
+from sddenet.engine.cuda.blocks import Limits, choose_block, packing
+from sddenet.engine.plan import make_plan
 from sddenet.kernels.compiler import launch
-from sddenet.kernels.host import target_machine
-from sddenet.model import Model
-from sddenet.policy import new_policy
-from sddenet.presets import paper_network
+from sddenet.kernels.targets.cpu.simd import target_machine
+from sddenet.methods.direct.presets import paper_network
+from sddenet.model.traced import Model
+from sddenet.policies.policy import new_policy
 
 CARDS = {"80": Limits((8, 0), 108, 162 * 1024, 2**35), "90": Limits((9, 0), 132, 226 * 1024, 2**36)}
 SHARED_BYTES = 2**18
@@ -48,15 +48,15 @@ me = threading.local()
 
 
 def _report(kernel, capability):
-    built = cuda_kernels.assemble(kernel, capability)
+    built = building.assemble(kernel, capability)
     return {
-        "spilled": [int(n) for n in re.findall(r"(\d+) bytes (?:spill|stack frame)", built.log)],
+        "spilled": built.spills,
         "float64": built.ptx.count(".f64"),
         "atomics": len(re.findall(r"\b(?:atom|red)\.", built.ptx)),
         "unplaced": len(re.findall(r"\b(?:ld|st)\.(?:v\d\.)?[fusb]\d", built.ptx)),
         "mma": "mma.sync" in built.ptx,
         "cubin": built.cubin[:4].hex(),
-        "width": kernel.shape.width,
+        "width": kernel.tiling.width,
     }
 
 
@@ -66,12 +66,14 @@ def assemble(card):
         for kind, batch in [("lstm", 128), ("mlp", 128), *[("lstm", 16384)] * (name == "portfolio")]:
             model = Model(make())
             policy = new_policy(model, paper_network(model.problem, kind), True, np.random.default_rng(0))
-            plan = Plan(model, policy, "float32")
+            plan = make_plan(model, policy, "float32")
             block = choose_block(plan, batch, True, limits)
-            packing(plan, block.shape)
-            reports[f"{name} {kind} {batch}"] = _report(cuda_kernels.rollout_kernel(plan, block), limits.capability)
+            _, storage = packing(plan, block.tiling)
+            reports[f"{name} {kind} {batch}"] = _report(
+                building.rollout_kernel(plan, block, storage), limits.capability
+            )
             if batch > 128:
-                reports["gradient"] = _report(cuda_kernels.gradient_kernel(block.shape), limits.capability)
+                reports["gradient"] = _report(building.gradient_kernel(block.tiling), limits.capability)
     return reports
 
 
@@ -117,7 +119,7 @@ def _for_this_cpu(kernel):
     with mock.patch.object(launch, "add_instructions"), mock.patch.object(nvvm, "compile_ir") as compiler:
         compiler.side_effect = InterruptedError
         try:
-            cuda_kernels.assemble(kernel, (9, 0))
+            building.assemble(kernel, (9, 0))
         except InterruptedError:
             text = re.sub(r"(?m)^(target |!nvvm).*$", "", compiler.call_args.args[0]).replace("__nv_", "")
     for name, callback in CALLBACKS.items():
@@ -130,8 +132,8 @@ def _for_this_cpu(kernel):
 
 
 def _on_threads(kernel):
-    engine, count = _for_this_cpu(kernel), kernel.shape.threads
-    on_chip, used = engine.get_global_value_address("on_chip"), kernel.shared * np.dtype(kernel.shape.element).itemsize
+    engine, count = _for_this_cpu(kernel), kernel.tiling.threads
+    on_chip, used = engine.get_global_value_address("on_chip"), kernel.shared * np.dtype(kernel.tiling.element).itemsize
 
     def run(values, **own):
         vars(me).update(own)
@@ -156,7 +158,7 @@ def emulate(case, dtype, paths, hidden):
     problem, network, risk = CASES[case]
     network = type(network)(**{**vars(network), "hidden": json.loads(hidden)})
     card = Limits((9, 0), 1, 200_000, 2**30, threads=64)
-    with mock.patch.object(cuda, "SIMULATED", card), mock.patch.object(cuda_kernels, "in_simulator", _on_threads):
+    with mock.patch.object(simulator.Simulator, "limits", card), mock.patch.object(simulator, "launcher", _on_threads):
         return mismatch(problem(), network, risk, SIMULATED, int(paths), dtype)
 
 

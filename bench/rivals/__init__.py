@@ -8,10 +8,9 @@ from typing import Any
 
 import numpy as np
 
-from sddenet.checks import Array
-from sddenet.policy import Policy
-
-from ..cases import Case
+from bench.harness.cases import Case
+from sddenet.policies.policy import Policy
+from sddenet.support.checks import Array
 
 OURS, MATRIX = "sddenet", "matrix"
 FRAMEWORKS = ("jax", "torch", "torch-compile")

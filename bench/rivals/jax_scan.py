@@ -13,13 +13,13 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from sddenet.checks import Array
-from sddenet.policy import Policy
+from bench.harness import parity
+from bench.harness.cases import RATE, Case
+from sddenet.policies.policy import Policy
+from sddenet.support.checks import Array
 
-from .. import parity
-from ..cases import RATE, Case
-from ..equations import Framework, equations_for
 from . import Rival, parameters
+from .equations import Framework, equations_for
 
 _ahead: dict[tuple[str, int], Any] = {}  # compiled steps by case and unroll, and under 0 the gradient
 

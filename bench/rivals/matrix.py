@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import importlib
 
-from ..cases import Case
+from bench.harness.cases import Case
+
 from . import Rival
 
 SIZES = {"cpu": 1024, "cuda": 4096}

@@ -6,14 +6,15 @@ import gc
 import importlib
 from collections.abc import Sequence
 
-from sddenet.checks import Array
+from bench.harness.cases import RATE, Case
 from sddenet.engine import new_engine
 from sddenet.engine.device import choose_device
-from sddenet.policy import Policy
-from sddenet.sampling import Sampler
-from sddenet.stepper import Stepper
+from sddenet.methods.stepper import Stepper
+from sddenet.model.sampling import Sampler
+from sddenet.optimisers.adam import textbook_adam
+from sddenet.policies.policy import Policy
+from sddenet.support.checks import Array
 
-from ..cases import RATE, Case
 from . import Rival, parameters
 
 
@@ -25,7 +26,9 @@ class Ours(Rival):
             importlib.import_module("cupy").get_default_memory_pool().free_all_blocks()
         self.model, policy = case.build()
         self.device, self.iteration = choose_device(case.device, case.threads), 0
-        self.stepper = Stepper(self.model, policy, self.device, case.dtype, case.batch, 0, paper=True)
+        self.stepper = Stepper(
+            Sampler(self.model, 0, "train", case.dtype), policy, self.device, case.batch, textbook_adam
+        )
 
     @classmethod
     def compile_ahead(cls, cases: Sequence[Case]) -> None:
@@ -48,9 +51,9 @@ class Ours(Rival):
         dtype, paths = self.case.dtype, range(len(noise))
         engine = new_engine(self.model, policy, self.device, dtype, self.case.batch, training=True)
         sampler = Sampler(self.model, 0, "parity", dtype, history=history, noise=noise)
-        gradient = engine.to_host(engine.gradient(sampler, paths)[0]) / len(paths)
+        gradient = engine.to_host(engine.gradient(sampler, paths).gradient) / len(paths)
         objective, penalty, _ = engine.scores(sampler, paths)
-        return float((self.model.sign * objective + penalty).mean()), policy.tensors(gradient)
+        return float((self.model.sign * objective + penalty).mean()), policy.layout.split(gradient)
 
     def device_bytes(self) -> int:
         return int(self.stepper.engine.xp.get_default_memory_pool().total_bytes())

@@ -11,12 +11,12 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from sddenet.checks import Array
-from sddenet.policy import Policy
+from bench.harness.cases import RATE, Case
+from sddenet.policies.policy import Policy
+from sddenet.support.checks import Array
 
-from ..cases import RATE, Case
-from ..equations import Equations, Framework, equations_for
 from . import Rival, parameters
+from .equations import Equations, Framework, equations_for
 
 
 class Rollout(torch.nn.Module):

@@ -11,7 +11,8 @@ from numba.core import cgutils, types
 from numba.core.imputils import RefType, iternext_impl
 from numba.extending import lower_builtin, models, register_model
 
-from .. import primitives as p
+from sddenet.kernels.language import primitives as p
+
 from .lanes import (
     INT32,
     INT64,
@@ -108,8 +109,8 @@ def _path_in_tile(context: Any, builder: Any, signature: Any, args: Any) -> Any:
     return ir.Constant(signature.return_type.llvm, list(range(signature.return_type.width)))
 
 
-@defines(p.record, lambda ints, kind: RecordPointer(kind.dtype))
-def _record(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+@defines(p.struct_at, lambda ints, kind: RecordPointer(kind.dtype))
+def _struct_at(context: Any, builder: Any, signature: Any, args: Any) -> Any:
     return builder.bitcast(args[0], context.get_value_type(signature.return_type))
 
 

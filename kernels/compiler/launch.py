@@ -1,4 +1,4 @@
-"""The module that makes a CUDA kernel of its pieces: the entry point, the constants, and the block's shape."""
+"""The module that makes a CUDA kernel of its pieces: the entry point, the constants, and the block's tiling."""
 
 from __future__ import annotations
 
@@ -7,7 +7,8 @@ from typing import Any
 
 from llvmlite import ir
 
-from ..warps import WARP, Shape
+from sddenet.kernels.targets.cuda.warps import WARP, Tiling
+
 from . import warps
 from .lanes import ELEMENTS, INT32, INT64, call
 from .linked import NOTHING
@@ -23,17 +24,17 @@ def _function(module: Any, name: str, result: Any, *arguments: Any) -> Any:
     return ir.IRBuilder(function.append_basic_block())
 
 
-def add_instructions(module: Any, shape: Shape) -> None:
+def add_instructions(module: Any, tiling: Tiling) -> None:
     """What NVVM offers only as PTX. It has a module to itself, so that a test can run the rest on a CPU."""
     builder = _function(module, "shuffle", INT32, INT32, INT32)
     shuffle = "shfl.sync.idx.b32 $0, $1, $2, 31, -1;"
     builder.ret(builder.asm(builder.function.ftype, shuffle, "=r,r,r", builder.function.args, True))
     builder.function.attributes.add("convergent")
-    builder = _function(module, "prefetch", NOTHING, ELEMENTS[shape.element][0].as_pointer())
+    builder = _function(module, "prefetch", NOTHING, ELEMENTS[tiling.element][0].as_pointer())
     address = builder.ptrtoint(builder.function.args[0], INT64)
     builder.asm(ir.FunctionType(ir.VoidType(), [INT64]), "prefetch.L2 [$0];", "l", [address], True)
     builder.ret(NOTHING(None))
-    if shape.tensor_cores:
+    if tiling.tensor_cores:
         builder = _function(module, "mma", FOUR, *[FLOAT] * 10)
         given = builder.function.args
         operands = [*(builder.bitcast(number, INT32) for number in given[:6]), *given[6:]]
@@ -42,35 +43,35 @@ def add_instructions(module: Any, shape: Shape) -> None:
         builder.function.attributes.add("convergent")
 
 
-def add_shape(module: Any, shape: Shape, signature: str) -> None:
+def add_tiling(module: Any, tiling: Tiling, signature: str) -> None:
     """The functions that depend on it: a thread's position, and the product that this kernel needs."""
-    counts = {"tile_width": shape.width, "thread_count": shape.threads, "warp_count": shape.threads // WARP}
-    for name, count in (counts | {"thread_height": shape.threads // shape.width}).items():
+    counts = {"tile_width": tiling.width, "thread_count": tiling.threads, "warp_count": tiling.threads // WARP}
+    for name, count in (counts | {"thread_height": tiling.threads // tiling.width}).items():
         _function(module, name, INT64).ret(INT64(count))
     for name, register, divisor, count in [  # a remainder tells the compiler the range
-        ("thread_index", "tid", 1, shape.threads),
-        ("thread_x", "tid", 1, shape.width),
-        ("thread_y", "tid", shape.width, shape.threads // shape.width),
-        ("warp_index", "tid", WARP, shape.threads // WARP),
+        ("thread_index", "tid", 1, tiling.threads),
+        ("thread_x", "tid", 1, tiling.width),
+        ("thread_y", "tid", tiling.width, tiling.threads // tiling.width),
+        ("warp_index", "tid", WARP, tiling.threads // WARP),
         ("block_index", "ctaid", 1, 2**31),
     ]:
         builder = _function(module, name, INT64)
         place = builder.udiv(call(builder, f"llvm.nvvm.read.ptx.sreg.{register}.x", INT32), INT32(divisor))
         builder.ret(builder.zext(builder.urem(place, INT32(count)), INT64))
-    numbers = ELEMENTS[shape.element][0].as_pointer()
+    numbers = ELEMENTS[tiling.element][0].as_pointer()
     writer: Callable[..., None]
     if "plan" in signature:
         writer, arguments = warps.warp_multiply, [numbers] * 3 + [INT64] * 3 + [ir.IntType(8)]
     else:
         writer, arguments = warps.outer_products, [numbers, INT64] * 3 + [INT64] * 3
     builder = _function(module, writer.__name__, NOTHING, *arguments)
-    writer(warps.Warp(builder, shape), *builder.function.args)
+    writer(warps.Warp(builder, tiling), *builder.function.args)
     builder.ret(NOTHING(None))
 
 
-def add_entry(module: Any, shape: Shape, signature: str, plan: Sequence[int]) -> Any:
+def add_entry(module: Any, tiling: Tiling, signature: str, plan: Sequence[int]) -> Any:
     """The kernel takes BODY's arguments, except for the `plan`, which is built in, and the other pieces."""
-    numbers, words = ELEMENTS[shape.element][0].as_pointer(), signature.split()
+    numbers, words = ELEMENTS[tiling.element][0].as_pointer(), signature.split()
     table = ir.GlobalVariable(module, ir.ArrayType(INT32, len(plan) + 1), "plan", addrspace=1)
     table.initializer, table.global_constant, table.linkage = table.value_type([*plan, 0]), True, "internal"
     kinds = {"ints": INT32.as_pointer(), "shared": numbers, "int": INT64}

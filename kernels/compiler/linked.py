@@ -12,8 +12,9 @@ from llvmlite import ir
 from numba.core import cgutils, types
 from numba.extending import lower_builtin, models, register_model
 
-from .. import primitives as p
-from .. import warps
+from sddenet.kernels.language import primitives as p
+from sddenet.kernels.targets.cuda import warps
+
 from .intrinsics import FunctionType
 from .lanes import INT64, LINKED, RowsType, call, defines
 

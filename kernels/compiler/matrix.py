@@ -7,9 +7,10 @@ from typing import Any
 from llvmlite import ir
 from numba.core import cgutils, types
 
-from .. import primitives as p
-from ..gpu import THREAD_ROWS
-from ..host import host_simd
+from sddenet.kernels.language import primitives as p
+from sddenet.kernels.targets.cpu.simd import host_simd
+from sddenet.kernels.targets.cuda.tiles import THREAD_ROWS
+
 from .lanes import FUSE, INT32, INT64, RowsType, defines, load, on_gpu, row_address, splat, store
 
 

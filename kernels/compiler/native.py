@@ -19,8 +19,9 @@ from numba.core.registry import cpu_target
 from numba.core.typing.templates import AbstractTemplate, infer_global
 from numba.extending import lower_builtin
 
-from ..host import target_machine
-from ..primitives import FUNCTIONS
+from sddenet.kernels.language.primitives import FUNCTIONS
+from sddenet.kernels.targets.cpu.simd import target_machine
+
 from .signatures import argument_types
 
 

@@ -17,8 +17,8 @@ if not hasattr(np, "row_stack"):  # numba-cuda 0.30 still uses it, and NumPy 2.5
 from llvmlite import ir
 from numba import cuda
 
-from ..primitives import FUNCTIONS, thread
-from ..warps import Shape
+from sddenet.kernels.language.primitives import FUNCTIONS, thread
+from sddenet.kernels.targets.cuda.warps import Tiling
 
 OLDEST = (7, 5)
 
@@ -26,7 +26,7 @@ OLDEST = (7, 5)
 class Assembled(NamedTuple):
     ptx: str
     cubin: bytes
-    log: str  # the assembler's report of registers and spills
+    spills: list[int]  # bytes of stack frame, spill stores and spill loads
 
 
 @functools.cache
@@ -83,21 +83,21 @@ def join(modules: list[str]) -> str:
 
 
 def assemble(
-    pieces: list[str], signature: str, shape: Shape, plan: Sequence[int], blocks: int, capability: tuple[int, int]
+    pieces: list[str], signature: str, tiling: Tiling, plan: Sequence[int], blocks: int, capability: tuple[int, int]
 ) -> Assembled:
     """A cubin of which a processor can hold `blocks`. Unlike PTX, it loads on a driver older than the compiler."""
     from cuda.bindings import nvjitlink
     from numba.cuda.cudadrv import nvvm
     from numba.cuda.descriptor import cuda_target
 
-    from .launch import ENTRY, add_entry, add_instructions, add_shape
+    from .launch import ENTRY, add_entry, add_instructions, add_tiling
 
-    entry, shaped, instructions = map(cuda_target.target_context.create_module, ("entry", "shape", "instructions"))
-    kernel = add_entry(entry, shape, signature, plan)
+    entry, shaped, instructions = map(cuda_target.target_context.create_module, ("entry", "tiling", "instructions"))
+    kernel = add_entry(entry, tiling, signature, plan)
     nvvm.set_cuda_kernel(kernel)
-    nvvm.set_launch_bounds(kernel, (shape.threads, blocks))
-    add_shape(shaped, shape, signature)
-    add_instructions(instructions, shape)
+    nvvm.set_launch_bounds(kernel, (tiling.threads, blocks))
+    add_tiling(shaped, tiling, signature)
+    add_instructions(instructions, tiling)
     whole = join([str(entry), str(shaped), str(instructions), *pieces])
     ptx = nvvm.compile_ir(whole, arch="compute_{}{}".format(*capability)).decode().rstrip("\0")
     linker = nvjitlink.create(2, ["-arch=sm_{}{}".format(*capability), "-verbose"])
@@ -109,7 +109,9 @@ def assemble(
         nvjitlink.get_info_log(linker, log)
     finally:
         nvjitlink.destroy(linker)
-    return Assembled(ptx, bytes(cubin), log.decode())
+    return Assembled(
+        ptx, bytes(cubin), [int(count) for count in re.findall(r"(\d+) bytes (?:spill|stack)", log.decode())]
+    )
 
 
 def _simulated_thread(function: Callable[..., Any], arguments: tuple[Any, ...], shared: list[Any]) -> None:

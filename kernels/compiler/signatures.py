@@ -7,7 +7,8 @@ from typing import Any
 import numba
 from numba.core import types
 
-from ..layout import PLAN, Tile
+from sddenet.kernels.layout import PLAN, Tile
+
 from . import intrinsics, matrix  # noqa: F401  (they register the primitives)
 from .lanes import RecordPointer, RowsType
 from .linked import LinkedType

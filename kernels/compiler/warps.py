@@ -1,4 +1,4 @@
-"""Machine code for `kernels.warps`, written for one shape of block.
+"""Machine code for `kernels.warps`, written for one tiling of block.
 
 Thread (g, t) of a warp is its lane 4 g + t. Of a band's strip it holds (g, t), (g + 8, t), (g, t + 4)
 and (g + 8, t + 4). Of a right side's 8 × 8 square it holds (t, g) and (t + 4, g), and of their product
@@ -19,7 +19,8 @@ from typing import Any
 from llvmlite import ir
 from numba.core import cgutils
 
-from ..warps import BAND, MOST_BANDS, PATCH_COLS, STRIP, WARP, Shape
+from sddenet.kernels.targets.cuda.warps import BAND, MOST_BANDS, PATCH_COLS, STRIP, WARP, Tiling
+
 from .lanes import ELEMENTS, FUSE, INT32, INT64, call
 
 FLOAT = ir.FloatType()
@@ -31,9 +32,9 @@ Numbers = list[Any]
 class Warp:
     """Writes the body of one function."""
 
-    def __init__(self, builder: Any, shape: Shape) -> None:
-        self.builder, self.shape, self.width = builder, shape, shape.width
-        self.real, self.size = ELEMENTS[shape.element]
+    def __init__(self, builder: Any, tiling: Tiling) -> None:
+        self.builder, self.tiling, self.width = builder, tiling, tiling.width
+        self.real, self.size = ELEMENTS[tiling.element]
         self.zero, self.lane = self.real(0.0), builder.urem(call(builder, "thread_index", INT64), INT64(WARP))
         self.g, self.t = builder.udiv(self.lane, INT64(4)), builder.urem(self.lane, INT64(4))
 
@@ -106,7 +107,7 @@ class Warp:
         are used as they were loaded, so that is the side whose registers are in order: the left, if `packed`.
         """
         cells = list(itertools.product(range(len(sums)), range(len(sums[0]))))
-        if not self.shape.tensor_cores:
+        if not self.tiling.tensor_cores:
             for (bands, squares), half, t in itertools.product(zip(left, right, strict=True), range(2), range(4)):
                 a = [[self.shuffle(x, self.index((self.g, 4), t)) for x in band[2 * half :][:2]] for band in bands]
                 b = [[self.shuffle(square[half], self.index((self.t, 8), t + i)) for i in (0, 4)] for square in squares]
@@ -144,7 +145,7 @@ def _stream(
 
     Strips are fetched some way ahead of their use, as they may come from far away.
     """
-    builder, group = warp.builder, max(warp.shape.ahead // bands // 2 * 2, 4)
+    builder, group = warp.builder, max(warp.tiling.ahead // bands // 2 * 2, 4)
     strips = builder.udiv(warp.index(depth, STRIP - 1), INT64(STRIP))
 
     def fetch(strip: Any, band: int) -> Numbers:

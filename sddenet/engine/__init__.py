@@ -2,19 +2,23 @@
 
 from __future__ import annotations
 
-from typing import Any
+from sddenet.model.step import Rule
+from sddenet.model.traced import Model
+from sddenet.policies.policy import Policy
 
-from ..model import Model
 from .base import Engine
 from .cpu import CpuEngine
 from .device import Device
-from .plan import Plan
+from .plan import make_plan
 
 
-def new_engine(model: Model, policy: Any, device: Device, dtype: str, paths: int, *, training: bool = False) -> Engine:
+def new_engine(
+    model: Model, policy: Policy | Rule, device: Device, dtype: str, paths: int, *, training: bool = False
+) -> Engine:
     """An engine tuned for `paths` at a time. Only one made for `training` gives gradients."""
+    plan = make_plan(model, policy, dtype)
     if device.kind == "cuda":
-        from .cuda import CudaEngine
+        from .cuda.engine import CudaEngine  # here, so that the CPU needs nothing of CUDA
 
-        return CudaEngine(Plan(model, policy, dtype), device, paths, training)
-    return CpuEngine(Plan(model, policy, dtype), device, paths, training)
+        return CudaEngine(plan, device, paths, training)
+    return CpuEngine(plan, device, paths, training)

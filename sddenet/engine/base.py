@@ -2,19 +2,47 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+import functools
+import importlib
+import inspect
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from ..checks import Array
-from ..kernels import layout
-from ..kernels.risk import MEAN
-from ..sampling import Draws, Sampler, Supply
+from sddenet.kernels import layout
+from sddenet.kernels.rollout.risk import MEAN
+from sddenet.model.sampling import Draws, Prefetch, Sampler
+from sddenet.support.checks import Array
+
+from . import cache
 from .device import Device
 from .plan import Plan
 
 RECORD_BYTES = 2**26  # of trajectories in one launch
+
+
+class Scores(NamedTuple):
+    """One number of each kind for each path."""
+
+    objective: Array
+    penalty: Array
+    violated: Array  # 1 if the path broke the constraint
+
+    @classmethod
+    def joined(cls, parts: Iterable[Scores]) -> Scores:
+        return cls(*np.hstack([np.zeros((len(cls._fields), 0)), *parts]))
+
+    @property
+    def finite(self) -> Array:
+        return np.asarray(np.isfinite(self.objective + self.penalty))
+
+
+class Sums(NamedTuple):
+    """Over a batch, on the device."""
+
+    gradient: Any  # of the loss
+    totals: Any  # of each row of results
 
 
 class Recording(NamedTuple):
@@ -30,10 +58,12 @@ class Recording(NamedTuple):
     violated: Array
 
 
-def cell_source(kind: str) -> str:
+@functools.cache
+def cell_source(module: str) -> str:
+    """It holds a hash of the module, which may lie outside `kernels/`, so that an edit there is compiled."""
     return f"""\
-from sddenet.kernels.cells.{kind} import adjoint, forward
-from sddenet.kernels.primitives import inline
+from {module} import adjoint, forward  # {cache.key(inspect.getsource(importlib.import_module(module)))}
+from sddenet.kernels.language.primitives import inline
 
 @inline
 def cell(tile, frame, other, acting, backward):
@@ -52,7 +82,7 @@ class Engine:
     chunk: int
     weights: Any  # flat, in the order of the policy's layers; change them in place
     reals: Any
-    supply: Supply | None = None  # of random inputs, if not the calling thread
+    prefetch: Prefetch | None = None  # of random inputs, if not the calling thread
 
     def __init__(self, plan: Plan, device: Device, training: bool) -> None:
         self.plan, self.device, self.training, self.dtype = plan, device, training, plan.dtype
@@ -63,7 +93,7 @@ class Engine:
         """Run the job, and return its results as (rows, paths). `fresh` restarts the sums."""
         raise NotImplementedError
 
-    def _sums(self) -> tuple[Any, Any]:
+    def _sums(self) -> Sums:
         """Of the gradient and of each row of results, over all paths since the fresh launch."""
         raise NotImplementedError
 
@@ -80,73 +110,56 @@ class Engine:
 
     def set_risk(self, kind: int, slope: float, level: float) -> Any:
         """Returns the level as an array of one element, to be changed in place."""
-        self.risk, start = kind, self.plan.fields["numbers"]
+        self.risk, start = kind, self.plan.offsets.numbers
         self.reals[start + layout.RISK_SLOPE], self.reals[start + layout.RISK_LEVEL] = slope, level
         return self.reals[start + layout.RISK_LEVEL : start + layout.RISK_LEVEL + 1]
 
     def _launches(
-        self,
-        sampler: Sampler,
-        paths: range,
-        iteration: int = 0,
-        batch: int = 0,
-        *,
-        backward: bool = False,
-        record: bool = False,
-    ) -> Iterator[Any]:
+        self, sampler: Sampler, paths: range, iteration: int = 0, batch: int = 0, *,
+        backward: bool = False, recording: bool = False,
+    ) -> Iterator[Any]:  # fmt: skip
         """Yields (rows, paths) results, valid until the next launch. `paths` starts at an even number."""
-        f, chunk = self.plan.fields, self.chunk
-        if record:
-            size = (f["paths_size"] + (f["warm"] + f["steps"] + 1) * f["frame_size"]) * self.dtype.itemsize
+        plan, sizes, chunk = self.plan, self.plan.sizes, self.chunk
+        if recording:
+            size = (plan.paths_size + (sizes.warm + sizes.steps + 1) * plan.frame.frame_size) * self.dtype.itemsize
             chunk = min(chunk, max(RECORD_BYTES // size // (2 * self.width), 1) * 2 * self.width)
         for first in paths[::chunk]:
             self.poll()
-            draws = sampler.draws(first, min(chunk, paths.stop - first), iteration, batch, self.supply)
-            stride = f["history_points"] * f["n"] if len(draws.history) > 1 else 0
+            draws = sampler.draws(first, min(chunk, paths.stop - first), iteration, batch, self.prefetch)
             job = layout.Job(
-                *draws.key,
-                first,
-                draws.count,
-                draws.paired,
-                stride,
-                draws.noise is not None,
-                self.risk,
-                backward,
-                record,
-            )
+                *draws.key, first=first, count=draws.count, paired=draws.paired, given_noise=draws.noise is not None,
+                history_stride=sizes.history_points * sizes.n if len(draws.history) > 1 else 0,
+                risk=self.risk, backward=backward, recording=recording,
+            )  # fmt: skip
             yield self._launch(job, draws, first == paths.start)
 
-    def gradient(self, sampler: Sampler, paths: range, iteration: int = 0, batch: int = 0) -> tuple[Any, Any]:
-        """Sums over the paths, on the device: of the loss's gradient, and of each row of results.
-
-        A GPU gives the same two arrays each time.
-        """
+    def gradient(self, sampler: Sampler, paths: range, iteration: int = 0, batch: int = 0) -> Sums:
+        """A GPU gives the same two arrays each time."""
         for _ in self._launches(sampler, paths, iteration, batch, backward=True):
             pass
-        gradient, totals = self._sums()
+        sums = self._sums()
         if not paths:
-            gradient[...], totals[...] = 0, 0
-        return gradient, totals
+            sums.gradient[...], sums.totals[...] = 0, 0
+        return sums
 
-    def _scores(self, results: Any) -> Array:
+    def _scores(self, results: Any) -> Scores:
         objective, violation = self.to_host(results[: layout.WEIGHT]).astype(float)
         model = self.plan.model
-        return np.stack([objective, violation * (model.penalty * model.h), violation > 0])
+        return Scores(objective, violation * (model.penalty * model.h), violation > 0)
 
-    def scores(self, sampler: Sampler, paths: range) -> Array:
-        """For each path, the objective, the penalty, and whether the constraint was violated."""
-        return np.hstack([np.zeros((3, 0)), *(self._scores(results) for results in self._launches(sampler, paths))])
+    def scores(self, sampler: Sampler, paths: range) -> Scores:
+        return Scores.joined(map(self._scores, self._launches(sampler, paths)))
 
     def recordings(self, sampler: Sampler, paths: range, iteration: int = 0, batch: int = 0) -> Iterator[Recording]:
         """The paths, a launch at a time; each is valid until the next."""
-        f = self.plan.fields
-        for results in self._launches(sampler, paths, iteration, batch, record=True):
-            count, origin = results.shape[1], f["origin"]
+        sizes, places = self.plan.sizes, self.plan.rows
+        for results in self._launches(sampler, paths, iteration, batch, recording=True):
+            count, origin = results.shape[1], sizes.origin
             rows, inputs = self._recorded(count)
-            x = rows[:, f["x_path"] : f["u_path"]].reshape(count, -1, f["n"])
-            u = rows[:, f["u_path"] : f["noise_path"]].reshape(count, -1, f["m"])
-            noise = rows[:, f["noise_path"] : f["adj_paths"] - 1].reshape(count, -1, f["noises"])
-            history = x[:, origin + 1 - f["history_points"] : origin + 1]
+            x = rows[:, places.x_path : places.u_path].reshape(count, -1, sizes.n)
+            u = rows[:, places.u_path : places.noise_path].reshape(count, -1, sizes.m)
+            noise = rows[:, places.noise_path : places.adj_paths - 1].reshape(count, -1, sizes.noises)
+            history = x[:, origin + 1 - sizes.history_points : origin + 1]
             yield Recording(x[:, origin:], u[:, origin + 1 :], history, noise, inputs, *self._scores(results))
 
     def record(self, sampler: Sampler, paths: range, inputs: bool = True) -> Recording:

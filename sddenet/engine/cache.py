@@ -18,9 +18,9 @@ from typing import Any
 
 import platformdirs
 
-from .. import kernels
-from ..files import replacing
-from ..interrupts import promptly
+from sddenet import kernels
+from sddenet.support.files import replacing
+from sddenet.support.interrupts import promptly
 
 log = logging.getLogger("sddenet")
 COMPILING = "Compiling kernels. They are kept for later runs."

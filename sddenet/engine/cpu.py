@@ -11,28 +11,30 @@ import time
 from collections.abc import Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, NamedTuple
 
 import llvmlite.binding as llvm
 import numpy as np
 from threadpoolctl import threadpool_limits
 
-from .. import limits
-from ..checks import Array
-from ..kernels import layout
-from ..kernels.cpu_entry import ORDER, ORDER_START, UNFINISHED
-from ..kernels.host import host_simd, target_machine
-from ..sampling import Draws
-from ..tracing.emit import IMPORTS, SIGNATURE
+from sddenet.kernels import layout
+from sddenet.kernels.entries.cpu import ORDER, ORDER_START, UNFINISHED, LaunchInputs
+from sddenet.kernels.layout import LayerStorage
+from sddenet.kernels.targets.cpu.simd import host_simd, target_machine
+from sddenet.model.sampling import Draws
+from sddenet.support import limits
+from sddenet.support.checks import Array
+from sddenet.tracing.emit import IMPORTS, SIGNATURE
+
 from . import cache
-from .base import Engine, cell_source
+from .base import Engine, Sums, cell_source
 from .device import Device
 from .plan import Plan
 
 LAUNCH_WORK = 4e9  # operations for one thread in one launch: little enough for Ctrl-C to feel instant
 LAUNCH_BYTES = 2**22  # of histories and noise in one launch
 ROLLOUT = """\
-from sddenet.kernels.cpu_entry import work
+from sddenet.kernels.entries.cpu import work
 
 def rollout(board, post, helper, rows, reals, ints):
     work(board, post, helper, rows, reals, ints)
@@ -46,7 +48,7 @@ _limiting = threading.Lock()
 
 @contextmanager
 def single_threaded_blas() -> Iterator[None]:
-    """Its spinning threads would compete with ours. Runs in several threads may end in any order."""
+    """Hold BLAS to one thread, as its spinning ones would compete with ours. Runs may end in any order."""
     with _limiting:
         _blas_limits.append(threadpool_limits(1, "blas"))
     try:
@@ -61,7 +63,7 @@ def _address(source: str, function: str, signature: str, element: str, width: in
     name = cache.key(source, signature, element, width, host_simd(), cache.versions("numba", "llvmlite"))
 
     def build(namespace: dict[str, Any]) -> bytes:
-        from ..kernels.compiler.native import cpu_object
+        from sddenet.kernels.compiler.native import cpu_object
 
         return cpu_object(namespace[function], signature, element, width, f"sddenet_{name}")
 
@@ -74,34 +76,51 @@ def _address(source: str, function: str, signature: str, element: str, width: in
         return int(loader.get_function_address(f"sddenet_{name}"))
 
 
+class _GradientLayout(NamedTuple):
+    storage: list[LayerStorage]
+    size: int  # rows of one share's gradient
+    places: Array  # where in it each weight's lies, (uses of a weight, weights)
+
+
+def _gradient_layout(plan: Plan, width: int, training: bool) -> _GradientLayout:
+    storage, size, index = [], 0, [np.zeros(0, int)]
+    for layer in plan.layers:
+        rows, cols = layer.rows, layer.cols
+        # Columns are padded to whole panels, and transposing a panel costs about eight rows.
+        flipped = math.ceil(rows / width) * (cols + 8) < math.ceil(cols / width) * (rows + 8)
+        storage.append(LayerStorage(gradient=size, flipped=flipped))
+        if training:
+            i, j = np.ogrid[:rows, :cols]
+            i, j, rows, cols = (j, i, cols, rows) if flipped else (i, j, rows, cols)
+            index.append(((size + j // width * rows + i) * width + j % width).ravel())
+            size += math.ceil(cols / width) * rows
+    return _GradientLayout(storage, size, np.concatenate(index).reshape(2 if plan.frame.mirror else 1, -1))
+
+
 class CpuEngine(Engine):
     def __init__(self, plan: Plan, device: Device, paths: int, training: bool) -> None:
         super().__init__(plan, device, training)
-        f, simd = plan.fields, host_simd()
-        self.width = simd.tile // self.dtype.itemsize
+        sizes, self.width = plan.sizes, host_simd().tile // self.dtype.itemsize
         if training and paths * 2 <= self.width * device.threads:  # half tiles keep more cores busy
             self.width //= 2
         self._shares = min(device.threads, math.ceil(paths / self.width))
-        frames = f["warm"] + f["steps"] + 1
-        self._gradient_size, self._gradient_index = self._lay_out_gradient()
-        f["scratch_size"] = f["ring"] + (layout.GRADIENT_FRAMES + 1) * self.width
+        frames = sizes.warm + sizes.steps + 1
+        storage, gradient_size, self._gradient_index = _gradient_layout(plan, self.width, training)
+        scratch_size = plan.rows.ring + (layout.GRADIENT_FRAMES + 1) * self.width
         # The gradient's last panel may read a tile's width of rows past the tape.
-        self._tape_size = frames * f["frame_size"] + self.width
-        self._frames_size = self._tape_size if training else 2 * f["frame_size"]
-        rows = self._frames_size + f["paths_size"] + f["scratch_size"] + self._gradient_size
+        self._tape_size = frames * plan.frame.frame_size + self.width
+        self._frames_size = self._tape_size if training else 2 * plan.frame.frame_size
+        rows = self._frames_size + plan.paths_size + scratch_size + gradient_size
         limits.require_memory(
             self._shares * rows * self.width * self.dtype.itemsize,
-            f"Running {f['steps']:,} steps of {plan.model.name} on {self._shares} threads",
+            f"Running {sizes.steps:,} steps of {plan.model.name} on {self._shares} threads",
             "Use fewer steps, a smaller network or fewer threads.",
         )
-        work = frames * (
-            6 * f["weight_count"] + 40 * (f["frame_size"] + f["ring"]) + sum(max(t.steps, 0) for t in plan.terms)
-        )
-        inputs = (f["history_points"] * f["n"] + f["steps"] * f["noises"]) * self.dtype.itemsize
-        tiles = min(LAUNCH_WORK / work, LAUNCH_BYTES / inputs) / self.width
+        work = frames * (6 * sizes.weight_count + 40 * (plan.frame.frame_size + plan.rows.ring) + plan.term_reach)
+        tiles = min(LAUNCH_WORK / work, LAUNCH_BYTES / (plan.drawn_size * self.dtype.itemsize)) / self.width
         self.chunk = self._shares * self.width * max(int(tiles), 1)
 
-        self._ints, self.reals = plan.pack()
+        self._ints, self.reals = plan.pack(plan.paths_size, scratch_size, storage), plan.reals.copy()
         self.weights = plan.policy.flat_weights().astype(self.dtype)
         self._board = np.zeros(ORDER_START + ORDER.itemsize // 8, np.int64)
         self._order = self._board[ORDER_START:].view(ORDER)[0]
@@ -109,28 +128,13 @@ class CpuEngine(Engine):
         self._compile()
         for name, array in ("ints", self._ints), ("reals", self.reals), ("weights", self.weights):
             self._order[name] = array.ctypes.data
-        self._order["gradient_size"] = self._gradient_size
-        self._reserve("scratch", self._shares * f["scratch_size"])
-        self._gradients = self._reserve("gradient", self._shares * self._gradient_size).reshape(self._shares, -1)
+        self._order["gradient_size"] = gradient_size
+        self._reserve("scratch", self._shares * scratch_size)
+        self._gradients = self._reserve("gradient", self._shares * gradient_size).reshape(self._shares, -1)
         self._reserved: Any = None
         self._totals = np.zeros(layout.RESULT_ROWS)
         self._pool = ThreadPoolExecutor(max(self._shares - 1, 1), "sddenet")
         self._helpers: list[Future[None] | None] = [None] * (self._shares - 1)
-
-    def _lay_out_gradient(self) -> tuple[int, Array]:
-        """Rows of a share's gradient, and where in it each weight's lies, once for each use of it."""
-        size, index, width = 0, [np.zeros(0, int)], self.width
-        for layer in self.plan.layers:
-            rows, cols = layer["rows"], layer["cols"]
-            # Columns are padded to whole panels, and transposing a panel costs about eight rows.
-            flipped = math.ceil(rows / width) * (cols + 8) < math.ceil(cols / width) * (rows + 8)
-            layer.update(gradient=size, flipped=flipped)
-            if self.training:
-                i, j = np.ogrid[:rows, :cols]
-                i, j, rows, cols = (j, i, cols, rows) if flipped else (i, j, rows, cols)
-                index.append(((size + j // width * rows + i) * width + j % width).ravel())
-                size += math.ceil(cols / width) * rows
-        return size, np.concatenate(index).reshape(1 + ("mirror" in self.plan.fields), -1)
 
     def _compile(self) -> None:
         shape = self.dtype.name, self.width
@@ -149,31 +153,27 @@ class CpuEngine(Engine):
             self._order[name] = held.ctypes.data
         return held[:size]
 
-    def _prepare(self, tiles: int, record: bool) -> None:
-        slots, frames_size = (tiles, self._tape_size) if record else (self._shares, self._frames_size)
-        if record:
-            size = slots * (frames_size + self.plan.fields["paths_size"]) * self.width * self.dtype.itemsize
+    def _prepare(self, tiles: int, recording: bool) -> None:
+        slots, frames_size = (tiles, self._tape_size) if recording else (self._shares, self._frames_size)
+        if recording:
+            size = slots * (frames_size + self.plan.paths_size) * self.width * self.dtype.itemsize
             limits.require_memory(size, "Recording whole paths", "Use fewer steps or a smaller network.")
         self._order["frames_size"], self._order["shares"] = frames_size, self._shares
         self._frames = self._reserve("frames", slots * frames_size).reshape(slots, -1, self.width)
-        self._paths = self._reserve("paths", slots * self.plan.fields["paths_size"]).reshape(slots, -1, self.width)
+        self._paths = self._reserve("paths", slots * self.plan.paths_size).reshape(slots, -1, self.width)
         self._results = self._reserve("results", tiles * layout.RESULT_ROWS).reshape(tiles, -1, self.width)
 
     def _serve(self, post: int, helper: bool) -> None:
         self._work(self._board.ctypes.data, post, helper, None, None, None)
 
     def _launch(self, job: layout.Job, draws: Draws, fresh: bool) -> Array:
-        needs = -(-job.count // self.width), bool(job.record)
+        needs = -(-job.count // self.width), bool(job.recording)
         if needs != self._reserved:
             self._prepare(*needs)
             self._reserved = needs
         noise = 0 if draws.noise is None else draws.noise.ctypes.data
-        self._board[ORDER_START : ORDER_START + len(job) + 3] = (
-            *job,
-            fresh and job.backward,
-            draws.history.ctypes.data,
-            noise,
-        )
+        inputs = LaunchInputs(fresh=fresh and job.backward, history=draws.history.ctypes.data, noise=noise)
+        self._board[ORDER_START : ORDER_START + len(job) + len(inputs)] = job + inputs
         for i, helper in enumerate(self._helpers):
             if helper is None or helper.done():
                 try:
@@ -191,13 +191,16 @@ class CpuEngine(Engine):
             self._totals = results.sum(axis=1, dtype=float) + (0.0 if fresh else self._totals)
         return results
 
-    def _sums(self) -> tuple[Array, Array]:
-        return functools.reduce(np.add, self._gradients.sum(axis=0).take(self._gradient_index)), self._totals
+    def _sums(self) -> Sums:
+        return Sums(functools.reduce(np.add, self._gradients.sum(axis=0).take(self._gradient_index)), self._totals)
 
     def _recorded(self, count: int) -> tuple[Array, Array]:
-        f = self.plan.fields
-        frames = self._frames[:, : -self.width].reshape(len(self._frames), -1, f["frame_size"], self.width)
-        parts = self._paths[:, : f["adj_paths"]], frames[:, f["warm"] : -1, f["inputs"] :][:, :, : f["observed"]]
+        plan, sizes = self.plan, self.plan.sizes
+        frames = self._frames[:, : -self.width].reshape(len(self._frames), -1, plan.frame.frame_size, self.width)
+        parts = (
+            self._paths[:, : plan.rows.adj_paths],
+            frames[:, sizes.warm : -1, plan.frame.inputs :][:, :, : sizes.observed],
+        )
         rows, inputs = (
             np.moveaxis(part, -1, 1).reshape(len(part) * self.width, *part.shape[1:-1])[:count] for part in parts
         )

@@ -7,8 +7,8 @@ import logging
 import os
 from typing import NamedTuple
 
-from .. import checks
-from ..ranks import ALONE, Ranks
+from sddenet.support import checks
+from sddenet.support.mpi import ALONE, Ranks
 
 log = logging.getLogger("sddenet")
 DEVICES = ("auto", "cpu", "cuda")

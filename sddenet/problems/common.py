@@ -8,10 +8,10 @@ from typing import Any
 
 import numpy as np
 
-from .. import checks
-from ..checks import Array
-from ..past import FOREVER, Term
-from ..problem import Problem
+from sddenet.model.problem import Problem
+from sddenet.support import checks
+from sddenet.support.checks import Array
+from sddenet.tracing.terms import FOREVER, Term
 
 
 class Benchmark(Problem):

@@ -9,9 +9,10 @@ from typing import Any
 
 import numpy as np
 
-from .. import checks
-from ..checks import Array
-from ..problem import thread_safe
+from sddenet.model.problem import thread_safe
+from sddenet.support import checks
+from sddenet.support.checks import Array
+
 from .common import Benchmark, at, geometric_history
 
 

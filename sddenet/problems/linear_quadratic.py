@@ -9,10 +9,11 @@ from typing import Any
 
 import numpy as np
 
-from .. import checks, limits
-from ..checks import Array
-from ..past import Term
-from ..problem import thread_safe
+from sddenet.model.problem import thread_safe
+from sddenet.support import checks, limits
+from sddenet.support.checks import Array
+from sddenet.tracing.terms import Term
+
 from .common import Benchmark, at
 
 CONVEX = "Q and G positive semidefinite and R positive definite"
@@ -129,7 +130,7 @@ class LinearQuadratic(Benchmark):
 
     @cached_property
     def _riccati(self) -> Array:
-        """P(t), flattened, and the cost of the noise from t on, at every time of the grid."""
+        """P(t), flat_values, and the cost of the noise from t on, at every time of the grid."""
         if self.A2 is not None or not self._convex:
             raise ValueError(f"Proposition 1 needs A2 left to equation (9), {CONVEX}.")
         n = self.dim

@@ -8,8 +8,8 @@ from typing import Any
 
 import numpy as np
 
-from .. import checks
-from ..problem import PDE
+from sddenet.model.pde import PDE
+from sddenet.support import checks
 
 
 @dataclass

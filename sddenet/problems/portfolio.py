@@ -8,9 +8,10 @@ from typing import Any
 
 import numpy as np
 
-from .. import checks
-from ..checks import Array
-from ..problem import thread_safe
+from sddenet.model.problem import thread_safe
+from sddenet.support import checks
+from sddenet.support.checks import Array
+
 from .common import Benchmark, geometric_history
 
 RUIN = 1e-12  # a smaller amount has this one's utility, which leaves a ruined path to the penalty

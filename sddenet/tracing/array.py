@@ -11,10 +11,12 @@ from typing import Any, NoReturn
 import numpy as np
 from numpy.lib.mixins import NDArrayOperatorsMixin
 
-from .. import limits
-from ..checks import Array
+from sddenet.support import limits
+from sddenet.support.checks import Array
+from sddenet.support.errors import Untraceable
+
 from .graph import Node, constant
-from .rules import RULES, TESTS
+from .operations import OPERATIONS
 
 FUNCTIONS: dict[str, Callable[..., Any]] = {}  # by NumPy or SciPy name; `functions` fills it in
 METHODS = "sum mean max min prod var std cumsum dot clip trace diagonal squeeze ravel repeat swapaxes any all round"
@@ -104,7 +106,7 @@ class Traced(NDArrayOperatorsMixin):
     def __array__(self, dtype: Any = None, copy: Any = None) -> Array:
         """Lets `np.array([a, b])` through, as an array of objects that `lift` takes back."""
         if dtype is not None and np.dtype(dtype) != object:
-            raise TypeError(
+            raise Untraceable(
                 "a value that depends on x or u cannot be stored in a plain array. "
                 "Fill in np.zeros_like(x), or use np.stack, or np.array without `dtype`."
             )
@@ -115,13 +117,13 @@ class Traced(NDArrayOperatorsMixin):
         return elements.reshape(self.shape)
 
     def __bool__(self) -> NoReturn:
-        raise TypeError(
+        raise Untraceable(
             "`if`, `and`, `or`, `max` and `min` need one answer, and this value differs from path to path. "
             "Use np.where, &, |, np.maximum and np.minimum, and build arrays for them with np.stack."
         )
 
     def __float__(self) -> NoReturn:
-        raise TypeError(
+        raise Untraceable(
             "a value that depends on x or u cannot become a Python number. Use np.exp in place of math.exp "
             "and the like, and build arrays with np.array([a, b]) or by filling in np.zeros_like(x)."
         )
@@ -231,7 +233,7 @@ def _takes(name: str, option: str) -> bool:
 
 def _dispatch(name: str, function: Any, args: Any, options: dict[str, Any]) -> Any:
     what = f"`{name}`"
-    if name in FUNCTIONS or name in RULES:
+    if name in FUNCTIONS or name in OPERATIONS:
         unknown = [option for option in options if not _takes(name, option)]
         if not unknown:
             return FUNCTIONS[name](*args, **options) if name in FUNCTIONS else elementwise(name, function, *args)
@@ -285,7 +287,7 @@ def _from_objects(array: Array) -> Traced:
 
 
 def join(parts: list[Traced]) -> Traced:
-    """The parts, flattened, end to end."""
+    """The parts, flat_values, end to end."""
     nodes = tuple(part.node for part in parts if part.size)
     size, boolean = sum(node.size for node in nodes), all(part.boolean for part in parts)
     if all(node.op == "constant" for node in nodes):
@@ -330,7 +332,7 @@ def elementwise(name: str, function: Any, *inputs: Any) -> Traced:
         arg.node if arg.size == size or (arg.size == 1 and arg.node.op == "constant") else broadcast(arg, shape).node
         for arg in args
     )
-    boolean = name in TESTS or (logical and name in KEEP_BOOLEAN)
+    boolean = OPERATIONS[name].boolean or (logical and name in KEEP_BOOLEAN)
     return Traced(Node(name, size, nodes), shape, boolean)
 
 

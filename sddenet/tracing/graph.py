@@ -9,20 +9,21 @@ from typing import Any
 
 import numpy as np
 
-from .. import limits
-from ..checks import Array
-from ..past import Term
-from .rules import RULES
+from sddenet.support import limits
+from sddenet.support.checks import Array
+
+from .operations import OPERATIONS
+from .terms import Term
 
 next_serial = itertools.count().__next__
 
 
 @dataclass(eq=False, slots=True)
 class Node:
-    """A vector of `size` values. Besides the elementwise rules, `op` is one of:
+    """A vector of `size` values. Besides the elementwise operations, `op` is one of:
 
     constant  `detail` is (times, size), with one time unless it changes with the step
-    input     `detail` names rows of the frame: "u", "noise" or "driver"
+    input     `detail` names rows of the frame: "u", "noise" or "open_loop"
     term      `detail` is a Term
     view      `size` values of the argument, from `detail` on
     join      the arguments, end to end
@@ -80,8 +81,8 @@ class Graph:
 
 def smooth_args(node: Node) -> list[Node]:
     """The arguments that a gradient passes to."""
-    rule = RULES.get(node.op)
-    return [arg for i, arg in enumerate(node.args) if rule is None or rule.adjoints[i]]
+    operation = OPERATIONS.get(node.op)
+    return [arg for i, arg in enumerate(node.args) if operation is None or operation.adjoints[i]]
 
 
 def signals(outputs: Iterable[Node], steps: int) -> set[str]:
@@ -95,11 +96,3 @@ def signals(outputs: Iterable[Node], steps: int) -> set[str]:
             elif node.op == "term" and (node.detail.kind != "lag" or node.detail.steps < steps):
                 found.add(node.detail.signal)
     return found & {"x", "u"}
-
-
-def unique(terms: Iterable[Term]) -> list[Term]:
-    found: list[Term] = []
-    for term in terms:
-        if not any(term.same(other) for other in found):
-            found.append(term)
-    return found

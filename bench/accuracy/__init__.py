@@ -1,0 +1,1 @@
+"""How near each method comes to known answers."""

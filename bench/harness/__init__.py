@@ -1,0 +1,1 @@
+"""What the benchmarks share: cases, races between rivals, and reports."""

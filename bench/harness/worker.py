@@ -1,0 +1,71 @@
+"""A process for one rival, so that no two share thread pools, GPU libraries or memory."""
+
+from __future__ import annotations
+
+import functools
+import multiprocessing
+import os
+import re
+import time
+from collections.abc import Sequence
+from concurrent.futures import ProcessPoolExecutor
+from pathlib import Path
+from typing import Any
+
+from bench.rivals import Rival, rival_class
+
+from .cases import Case
+
+_held: dict[str, Rival] = {}
+
+
+def start(threads: int) -> ProcessPoolExecutor:
+    """A fresh process on the first `threads` cores. It is born there, so each library sizes its pool to match."""
+    os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"  # JAX would take most of a GPU's memory
+    os.environ["TORCHINDUCTOR_COMPILE_THREADS"] = "1"  # a pool of compilers would start up during the timed turns
+    cores, pool = os.sched_getaffinity(0), ProcessPoolExecutor(1, multiprocessing.get_context("spawn"))
+    os.sched_setaffinity(0, sorted(cores)[:threads])
+    try:
+        pool.submit(os.getpid)
+    finally:
+        os.sched_setaffinity(0, cores)
+    return pool
+
+
+def compile_ahead(name: str, cases: Sequence[Case]) -> None:
+    rival_class(name).compile_ahead(cases)
+
+
+def tune(name: str, case: Case) -> dict[str, Any]:
+    _held.clear()
+    return rival_class(name).tune(case)
+
+
+def prepare(name: str, case: Case, choices: dict[str, Any]) -> float:
+    """Build the rival and take its first step. Returns the seconds for both, imports apart."""
+    _held.clear()
+    build, started = functools.partial(rival_class(name), case, **choices), time.perf_counter()
+    _held["rival"] = build()
+    _held["rival"].run(1)
+    return time.perf_counter() - started
+
+
+def gradient(*inputs: Any) -> Any:
+    return _held["rival"].gradient(*inputs)
+
+
+def seconds_per_step(steps: int, warm_up: int = 0) -> float:
+    """The untimed steps wake the threads and refill the caches after another rival's turn."""
+    _held["rival"].run(warm_up)
+    started = time.perf_counter()
+    _held["rival"].run(steps)
+    return (time.perf_counter() - started) / steps
+
+
+def peak_megabytes(name: str, case: Case, choices: dict[str, Any], steps: int) -> float:
+    """For a fresh process. Unlike `getrusage`, VmHWM does not inherit the parent's peak."""
+    prepare(name, case, choices)
+    _held["rival"].run(steps - 1)
+    if case.device == "cuda":
+        return _held["rival"].device_bytes() / 1e6
+    return int(re.findall(r"VmHWM:\s*(\d+) kB", Path("/proc/self/status").read_text())[0]) * 1024 / 1e6

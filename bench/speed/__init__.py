@@ -1,0 +1,1 @@
+"""How long steps and commands take."""

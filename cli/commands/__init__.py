@@ -1,0 +1,1 @@
+"""One file for each command. Each imports the library only when it runs."""

@@ -1,0 +1,75 @@
+"""The two CUDA kernels: the rollout, in which block b takes tile b, and the weights' gradient."""
+
+import numpy as np
+
+from sddenet.kernels.language.primitives import (
+    Rows,
+    all_paths,
+    block_index,
+    features,
+    inline,
+    on_chip,
+    own_path,
+    struct_at,
+    sync,
+    thread_index,
+    tile_width,
+)
+from sddenet.kernels.layout import BLOCK, PLAN, RESULT_ROWS, Job, Tile
+from sddenet.kernels.rollout.loop import Function, rollout
+from sddenet.kernels.targets.cuda.tiles import Tape, copy_tile
+from sddenet.kernels.targets.cuda.warps import outer_products, warp_count, warp_index
+
+# A warp's part of a gradient: rows `left` and `right` of the frames from `first` on give `rows` by `cols` sums.
+PATCH = np.dtype([(name, np.int32) for name in "left right first rows cols out out_row".split()], align=True)
+PATCH_SIZE = PATCH.itemsize // 4
+
+
+@inline
+def no_cell(tile: Tile, frame: Rows, other: Rows, acting: bool, backward: bool) -> None:
+    """Stands in for the cell of a policy that has none; `plan.has_cell` keeps it from running."""
+
+
+@inline
+def run_block(
+    ints: Rows, reals: Rows, weights: Rows, history: Rows, noise: Rows, frames: Rows, paths: Rows, scratch: Rows,
+    results: Rows, key0: int, key1: int, first: int, count: int, paired: int, history_stride: int, given_noise: int,
+    risk: int, backward: int, recording: int, observe: Function, cell: Function, step: Function, terminal: Function,
+) -> None:  # fmt: skip
+    """`ints` is a constant of the compiled kernel, so every size is known, and every access's memory space."""
+    plan, index, width = struct_at(ints, PLAN), block_index(), tile_width(paths)
+    block, padded = struct_at(ints[plan.block :], BLOCK), (count + width - 1) // width * width
+    job = Job(key0, key1, first, count, paired, history_stride, given_noise, risk, backward * block.training, recording)
+    if block.reals_at >= 0:
+        copy_tile(on_chip(reals, block.reals_at), reals, 0, block.reals_count)
+        reals = on_chip(reals, block.reals_at)
+        sync()
+    paths, scratch = paths[index * plan.paths_size * width :], scratch[index * plan.scratch_size * width :]
+    own_paths = own_path(on_chip(paths, block.paths_at) if block.paths_at >= 0 else paths)
+    own_scratch = own_path(on_chip(scratch, block.scratch_at) if block.scratch_at >= 0 else scratch)
+    tile = Tile(plan, ints, reals, weights, own_paths, own_scratch, own_scratch[block.results :])
+    tape = Tape(block, frames[index * block.kept * width :], block.kept * padded, job.backward + recording > 0)
+    rollout(tile, tape, job, history, noise, index * width, observe, cell, step, terminal)
+    for _ in features(1):
+        for row in range(RESULT_ROWS):
+            results[row * padded + index * width + thread_index()] = tile.results[row]
+    if recording and block.paths_at >= 0:
+        copy_tile(paths, all_paths(own_paths), 0, plan.adj_paths * width)
+
+
+@inline
+def add_up_gradient(
+    patches: Rows, tape: Rows, parts: Rows, patch_count: int, shares: int, size: int, kept: int, frames: int, paths: int
+) -> None:
+    """Each warp sums one patch over one share of the tape's frames and paths, into that share's row of `parts`."""
+    warp = block_index() * warp_count() + warp_index()
+    share, width = warp // patch_count, tile_width(tape)
+    if share < shares:
+        patch = struct_at(patches[(warp - share * patch_count) * PATCH_SIZE :], PATCH)
+        first, last = patch.first * paths, frames * paths
+        length = ((last - first - 1) // (16 * shares) + 1) * 16
+        start = first + share * length
+        outer_products(
+            parts[share * size + patch.out :], patch.out_row, tape[patch.left * width :], patch.rows,
+            tape[patch.right * width :], patch.cols, kept * width, start, min(start + length, last),
+        )  # fmt: skip

@@ -1,0 +1,1 @@
+"""The vocabulary that kernels are written in, and functions built from it alone."""

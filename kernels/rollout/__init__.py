@@ -1,0 +1,1 @@
+"""One tile's paths through time, forward and back."""

@@ -1,0 +1,239 @@
+"""One tile's rollout under a policy, and the adjoint back through it.
+
+Frame s holds step k = s - warm. Before time 0 the network only reads the history. The traced
+functions and the cell arrive as arguments, and each takes a flag for its own adjoint:
+
+    observe   frame -> out[:observed]
+    step      frame -> out = (running, violation, drift, diffusion @ noise)
+    terminal  frame -> out = (terminal, violation)
+
+Going backward, `out` holds the outputs' adjoints, and those of the inputs are added to `adj`.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+from sddenet.kernels.language.primitives import Rows, features, inline, like, path_in_tile, struct_at, sync, where
+from sddenet.kernels.layout import (
+    GRAPH,
+    OBJECTIVE,
+    PENALTY,
+    RISK_LEVEL,
+    RISK_SLOPE,
+    SIGN,
+    STEP_SIZE,
+    VIOLATION,
+    WEIGHT,
+    Job,
+    Tile,
+    layer_at,
+)
+from sddenet.kernels.networks.dense import dense_adjoint, dense_forward
+from sddenet.kernels.targets import advance_frame, finish_frame, frame_at, next_frame, restore_frame
+
+from .controls import controls_adjoint, controls_forward
+from .delays import delays_adjoint, delays_forward
+from .noise import load_history, load_noise
+from .risk import path_weight
+
+Function = Callable[..., None]
+
+
+@inline
+def _run(function: Function, tile: Tile, index: int, frame: Rows, k: int, backward: bool) -> None:
+    """Call a traced function, which ends on a barrier."""
+    plan, scratch, graph = tile.plan, tile.scratch, struct_at(tile.ints[index:], GRAPH)
+    table, fixed = tile.reals[graph.table + max(k, 0) * graph.table_stride :], tile.reals[graph.fixed :]
+    function(
+        frame,
+        scratch[plan.adj :],
+        scratch[plan.out :],
+        scratch[plan.work + graph.work :],
+        table,
+        fixed,
+        tile.ints[graph.indices :],
+        backward,
+        backward and graph.kept != 0,
+    )
+
+
+@inline
+def _clear(rows: Rows, count: int) -> None:
+    for i in features(count):
+        rows[i] = 0.0
+
+
+@inline
+def _first_frame(tile: Tile, frame: Rows) -> None:
+    plan = tile.plan
+    _clear(frame, plan.frame_size)
+    sync()
+    _past_forward(tile, frame, frame, -plan.warm)
+    for i in features(plan.seeded):  # the paper starts a cell from the oldest state
+        oldest = tile.paths[plan.x_path + (plan.origin - plan.warm - 1) * plan.n + i]
+        frame[plan.carry + i] = oldest
+        frame[plan.memory + i] = oldest
+    for _ in features(1):
+        tile.results[OBJECTIVE], tile.results[VIOLATION] = 0.0, 0.0
+    sync()
+
+
+@inline
+def _past_forward(tile: Tile, previous: Rows, frame: Rows, k: int) -> None:
+    """The delay terms, and the inputs of an open-loop policy: X up to time 0, and the sum of the noise so far."""
+    plan = tile.plan
+    delays_forward(tile, previous, frame, k)
+    for i in features(plan.n if plan.open_loop else 0):
+        frame[plan.open_loop + i] = tile.paths[plan.x_path + (plan.origin + min(k, 0)) * plan.n + i]
+    for i in features(plan.noises if plan.open_loop else 0):
+        row = plan.open_loop + plan.n + i
+        frame[row] = previous[row] + previous[plan.noise + i] if k > 0 else like(tile.reals[0], 0.0)
+
+
+@inline
+def _inputs_forward(tile: Tile, frame: Rows, s: int) -> None:
+    """Standardise the observation, and append the time and a one."""
+    plan = tile.plan
+    for i in features(plan.observed):
+        frame[plan.inputs + i] = (tile.scratch[plan.out + i] - tile.reals[plan.centre + i]) * tile.reals[
+            plan.inverse_scale + i
+        ]
+    for _ in features(1):
+        frame[plan.inputs + plan.observed] = tile.reals[plan.times + s]
+        frame[plan.inputs + plan.observed + 1] = 1.0
+    for i in features(plan.noises if s >= plan.warm else 0):
+        frame[plan.noise + i] = tile.paths[plan.noise_path + (s - plan.warm) * plan.noises + i]
+    sync()
+
+
+@inline
+def _inputs_adjoint(tile: Tile, adj: Rows) -> None:
+    plan = tile.plan
+    for i in features(plan.observed):
+        tile.scratch[plan.out + i] = adj[plan.inputs + i] * tile.reals[plan.inverse_scale + i]
+    sync()
+
+
+@inline
+def _score(tile: Tile, weight: Any, constrained: bool) -> None:
+    """Add a step's share of the objective. The constraint holds from t_1 on."""
+    out = tile.scratch[tile.plan.out :]
+    for _ in features(1):
+        tile.results[OBJECTIVE] += weight * out[0]
+        if constrained:
+            tile.results[VIOLATION] += out[1]
+
+
+@inline
+def _score_adjoint(tile: Tile, weight: Any, share: Any, constrained: bool) -> None:
+    """`share` is 1 for a path of the batch and 0 for one that only fills the tile."""
+    out, numbers = tile.scratch[tile.plan.out :], tile.reals[tile.plan.numbers :]
+    for _ in features(1):
+        out[0] = share * weight * numbers[SIGN] * tile.results[WEIGHT]
+        out[1] = share * numbers[PENALTY] if constrained else like(share, 0.0)
+
+
+@inline
+def _euler_forward(tile: Tile, frame: Rows, k: int) -> None:
+    """X_{k+1} = X_k + h drift + diffusion @ noise."""
+    plan, h = tile.plan, tile.reals[tile.plan.numbers + STEP_SIZE]
+    drift, point = tile.scratch[plan.out + 2 :], plan.origin + k + 1
+    for i in features(plan.n):
+        tile.paths[plan.x_path + point * plan.n + i] = frame[plan.x + i] + (h * drift[i] + drift[plan.n + i])
+    for i in features(plan.m):
+        tile.paths[plan.u_path + point * plan.m + i] = frame[plan.u + i]
+    _score(tile, h, k > 0)
+    sync()
+
+
+@inline
+def _euler_adjoint(tile: Tile, adj: Rows, share: Any, k: int) -> None:
+    plan, h = tile.plan, tile.reals[tile.plan.numbers + STEP_SIZE]
+    adj_drift, adj_paths, point = tile.scratch[plan.out + 2 :], tile.paths[plan.adj_paths :], plan.origin + k + 1
+    for i in features(plan.n):
+        adj_next = adj_paths[plan.x_path + point * plan.n + i]
+        adj[plan.x + i], adj_drift[i], adj_drift[plan.n + i] = adj_next, h * adj_next, adj_next
+    for i in features(plan.m):
+        adj[plan.u + i] = adj_paths[plan.u_path + point * plan.m + i]
+    _score_adjoint(tile, h, share, k > 0)
+
+
+@inline
+def _forward(tile: Tile, tape: Any, observe: Function, cell: Function, step: Function, terminal: Function) -> None:
+    plan = tile.plan
+    frame = frame_at(tile, tape, 0)
+    _first_frame(tile, frame)
+    for s in range(plan.warm + plan.steps):
+        k, following = s - plan.warm, next_frame(tile, tape, s)
+        _run(observe, tile, plan.observe, frame, k, False)
+        _inputs_forward(tile, frame, s)
+        if plan.has_cell:
+            cell(tile, frame, following, k >= 0, False)
+        if k >= 0:
+            if plan.layer_count:
+                dense_forward(tile, layer_at(tile, plan.layer_count - 1), frame, frame[plan.raw :])
+                sync()
+            controls_forward(tile, frame)
+            sync()
+            _run(step, tile, plan.step, frame, k, False)
+            _euler_forward(tile, frame, k)
+        _past_forward(tile, frame, following, k + 1)
+        frame = advance_frame(tile, tape, s)
+    _run(terminal, tile, plan.terminal, frame, 0, False)
+    _score(tile, 1.0, True)
+    for _ in features(1):  # a state stays non-finite once it is, even if the objective hides that
+        for i in range(plan.n):
+            tile.results[OBJECTIVE] += 0.0 * frame[plan.x + i]
+
+
+@inline
+def _backward(
+    tile: Tile, tape: Any, share: Any, observe: Function, cell: Function, step: Function, terminal: Function
+) -> None:
+    plan, adj = tile.plan, tile.scratch[tile.plan.adj :]
+    _clear(adj, plan.out - plan.adj)
+    _clear(tile.paths[plan.adj_paths :], plan.paths_size - plan.adj_paths)
+    _score_adjoint(tile, 1.0, share, True)
+    sync()
+    _run(terminal, tile, plan.terminal, frame_at(tile, tape, plan.warm + plan.steps), 0, True)
+    s = plan.warm + plan.steps - 1
+    while s >= plan.first_frame:
+        k, frame = s - plan.warm, restore_frame(tile, tape, s)
+        _clear(adj[plan.inputs :], plan.memory - plan.inputs)
+        if k >= 0:
+            delays_adjoint(tile, adj, k + 1)
+            _euler_adjoint(tile, adj, share, k)
+        sync()
+        if k >= 0:
+            _run(step, tile, plan.step, frame, k, True)
+            controls_adjoint(tile, frame, adj)
+            sync()
+            dense_adjoint(tile, layer_at(tile, plan.layer_count - 1), frame, adj)
+            sync()
+        if plan.has_cell:
+            cell(tile, frame, adj, k >= 0, True)
+        if k > 0:
+            _inputs_adjoint(tile, adj)
+            _run(observe, tile, plan.observe, frame, k, True)
+        finish_frame(tile, tape, frame, s)
+        s -= 1
+
+
+@inline
+def rollout(
+    tile: Tile, tape: Any, job: Job, history: Rows, noise: Rows, start: int,
+    observe: Function, cell: Function, step: Function, terminal: Function,
+) -> None:  # fmt: skip
+    """Run the tile whose first path is number `start` of the launch."""
+    numbers = tile.reals[tile.plan.numbers :]
+    path = path_in_tile(tile.paths) + start
+    share = where(path < job.count, like(numbers[SIGN], 1.0), 0.0)
+    path = where(path < job.count, path, job.count - 1)
+    load_history(tile, job, history, path)
+    load_noise(tile, job, noise, path)
+    _forward(tile, tape, observe, cell, step, terminal)
+    for _ in features(1):
+        excess = numbers[SIGN] * tile.results[OBJECTIVE] - numbers[RISK_LEVEL]
+        tile.results[WEIGHT] = path_weight(job.risk, numbers[RISK_SLOPE], excess)
+    if job.backward:
+        _backward(tile, tape, share, observe, cell, step, terminal)

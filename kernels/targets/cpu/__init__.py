@@ -1,0 +1,1 @@
+"""The CPU, where a tile's paths are SIMD lanes."""

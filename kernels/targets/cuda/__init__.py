@@ -1,0 +1,1 @@
+"""CUDA, where a block owns a tile."""

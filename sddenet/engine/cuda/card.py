@@ -1,0 +1,96 @@
+"""A real GPU, through CuPy: its limits, its kernels, graphs of launches, and draws made ahead for it."""
+
+from __future__ import annotations
+
+import collections
+import functools
+import tempfile
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import Any
+
+import cupy
+import numpy as np
+
+from sddenet.engine.device import Device
+from sddenet.model.sampling import Prefetch
+from sddenet.support.checks import Array
+
+from .blocks import RESERVED, Limits
+from .building import Kernel, Launch, cubin
+
+QUEUED = 4  # launches that the host may be ahead by
+
+
+def _limits() -> Limits:
+    device = cupy.cuda.Device()
+    attributes, free = device.attributes, device.mem_info[0] + cupy.get_default_memory_pool().free_bytes()
+    capability = divmod(int(device.compute_capability), 10)
+    shared = attributes["MaxSharedMemoryPerBlockOptin"] - RESERVED
+    return Limits(capability, attributes["MultiProcessorCount"], shared, free)
+
+
+@functools.cache
+def _prefetch(device: Device) -> Prefetch:
+    """Copies go on the default stream, which orders them before the launches that read them."""
+
+    def send(array: Array) -> Any:
+        with cupy.cuda.Device(device.index), cupy.cuda.Stream.null:
+            return cupy.asarray(array)
+
+    threads = max(device.threads - 1, 1)
+    return Prefetch(cupy, send, ThreadPoolExecutor(1, "sddenet"), ThreadPoolExecutor(threads, "sddenet"), 2 * threads)
+
+
+@functools.lru_cache(256)
+def _launcher(kernel: Kernel, capability: tuple[int, int], device: int) -> Launch:
+    shared = kernel.shared * np.dtype(kernel.tiling.element).itemsize
+    with tempfile.TemporaryDirectory() as folder:  # CuPy loads cubins only from files, and does so at once
+        path = Path(folder, "kernel.cubin")
+        path.write_bytes(cubin(kernel, capability, cupy.cuda.runtime.runtimeGetVersion()))
+        function = cupy.RawModule(path=str(path)).get_function("kernel")
+        function.max_dynamic_shared_size_bytes = shared
+    return lambda blocks, *arguments: function((blocks,), (kernel.tiling.threads,), arguments, shared_mem=shared)
+
+
+class Card:
+    """Puts work on the device at little cost to the host, and keeps the host from running far ahead of it."""
+
+    xp, to_host = cupy, staticmethod(cupy.asnumpy)
+
+    def __init__(self, device: Device) -> None:
+        self.index, self.limits, self.prefetch = device.index, _limits(), _prefetch(device)
+        self._graphs: dict[Any, Any] = {}
+        self._memory = cupy.cuda.MemoryPool()  # a graph's temporaries must never go to anyone else
+        self._events = collections.deque(cupy.cuda.Event(disable_timing=True) for _ in range(QUEUED))
+
+    def repeat(self, key: Any, work: Callable[[], None]) -> None:
+        """The first call compiles whatever CuPy needs, and the second is recorded as a graph."""
+        if key not in self._graphs:
+            self._graphs[key] = None
+            with cupy.cuda.using_allocator(self._memory.malloc):
+                return work()
+        if self._graphs[key] is None:
+            with cupy.cuda.Stream(non_blocking=True) as stream, cupy.cuda.using_allocator(self._memory.malloc):
+                stream.begin_capture()
+                try:
+                    work()
+                finally:
+                    graph = stream.end_capture()
+            self._graphs[key] = graph
+        self._graphs[key].launch()
+
+    def load(self, kernel: Kernel) -> Launch:
+        return _launcher(kernel, self.limits.capability, self.index)
+
+    def reuse(self, buffer: Any, moved: bool) -> None:
+        """Graphs hold addresses, so they do not outlive a buffer's move."""
+        if moved:
+            self._graphs.clear()
+
+    def pace(self) -> None:
+        """Wait until few launches are queued, or draws would pile up in memory and Ctrl-C would lag."""
+        self._events.rotate()
+        self._events[0].synchronize()
+        self._events[0].record()

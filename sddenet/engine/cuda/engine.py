@@ -1,0 +1,172 @@
+"""The engine for CUDA. No launch reads anything back."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from sddenet.engine.base import Engine, Sums
+from sddenet.engine.device import Device
+from sddenet.engine.plan import Plan
+from sddenet.kernels import layout
+from sddenet.model.sampling import Draws
+from sddenet.support.checks import Array
+
+from . import building
+from .blocks import choose_block, packing, patches
+from .simulator import Simulator
+
+if TYPE_CHECKING:
+    from .card import Card
+
+MEMORY_SHARE = 0.5  # of what is free, for one launch: validation needs room too
+LAUNCH_PATHS = 2**16
+LAUNCH_INPUTS = 2**26  # numbers drawn on the host for one launch
+SHARE_PATHS = 64  # of the tape, at least, for one warp of the gradient's kernel
+
+
+def _explaining_memory(method: Callable[..., Any]) -> Callable[..., Any]:
+    @functools.wraps(method)
+    def explained(self: CudaEngine, *arguments: Any) -> Any:
+        try:
+            return method(self, *arguments)
+        except MemoryError as error:
+            raise MemoryError(
+                f"{self.device.name} ran out of memory ({error}). Stop other programs that use it, "
+                "or use a smaller batch or device='cpu'."
+            ) from None
+
+    return explained
+
+
+def _open(device: Device) -> Card | Simulator:
+    if device.simulated:
+        return Simulator()
+    from .card import Card  # here, as it needs CuPy
+
+    return Card(device)
+
+
+class CudaEngine(Engine):
+    @_explaining_memory
+    def __init__(self, plan: Plan, device: Device, paths: int, training: bool) -> None:
+        super().__init__(plan, device, training)
+        self._card = _open(device)
+        self.limits, self.prefetch, self.xp = self._card.limits, self._card.prefetch, self._card.xp
+        xp, sizes = self.xp, plan.sizes
+        self.block = choose_block(plan, min(paths, LAUNCH_PATHS), training, self.limits)
+        self.width, self._frames = self.block.tiling.width, sizes.warm + sizes.steps - sizes.first_frame
+        self.chunk = self._paths_in_memory()
+        indices, storage = packing(plan, self.block.tiling)
+        self._packing = xp.asarray(indices)
+        self._rollout = self._card.load(building.rollout_kernel(plan, self.block, storage))
+        self._buffers: dict[str, Any] = {}
+        self._latest: tuple[Any, Any] = None, None
+        self.reals = xp.asarray(np.pad(plan.reals, (0, 3)))  # they are copied in fours
+        self._padded = xp.asarray(np.append(plan.policy.flat_weights()[: sizes.weight_count], 0.0), self.dtype)
+        self.weights, self._packed = self._padded[:-1], xp.zeros(len(self._packing), self.dtype)
+        self._gradient, self._totals = xp.zeros_like(self.weights), xp.zeros(layout.RESULT_ROWS)
+        if training:
+            self._patches = xp.asarray(patches(plan))
+            self._adding = building.gradient_kernel(self.block.tiling)
+            self._add_up = self._card.load(self._adding)
+
+    def _paths_in_memory(self) -> int:
+        block, free, unit, inputs = self.block, self.limits.memory, max(self.width, 2), self.plan.drawn_size
+        rows = self.training * self._frames * block.places.kept + block.paths_size + block.scratch_size + inputs
+        per_path = rows * self.dtype.itemsize
+        if unit * per_path > MEMORY_SHARE * free:
+            raise ValueError(
+                f"{self.plan.model.name} needs about {unit * per_path / MEMORY_SHARE / 1e9:,.2f} GB on "
+                f"{self.device.name}, which has {free / 1e9:,.2f} GB free. "
+                "Use fewer steps, a smaller network or device='cpu'."
+            )
+        return int(min(MEMORY_SHARE * free / per_path, LAUNCH_PATHS, max(LAUNCH_INPUTS / inputs, unit))) // unit * unit
+
+    def repeat(self, key: Any, work: Callable[[], None]) -> None:
+        self._card.repeat(key, work)
+
+    def _reserve(self, name: str, size: int) -> Any:
+        """The buffer `name`, of at least `size` numbers, uninitialised."""
+        if moved := name not in self._buffers or len(self._buffers[name]) < size:
+            self._buffers.pop(name, None)
+            self._buffers[name] = self.xp.empty(max(size, 1), self.dtype)
+        self._card.reuse(self._buffers[name], moved)
+        return self._buffers[name]
+
+    def _on_device(self, array: Any) -> Any:
+        """A history that all paths share is sent only once."""
+        if array is not self._latest[0]:
+            self._latest = array, self.xp.asarray(array)
+        return self._latest[1]
+
+    def _pack(self) -> None:
+        self._padded.take(self._packing, out=self._packed)
+
+    @_explaining_memory
+    def _launch(self, job: layout.Job, draws: Draws, fresh: bool) -> Any:
+        block, places = self.block, self.block.places
+        self._tiles = -(-job.count // self.width)
+        padded = self._tiles * self.width
+        sizes = {
+            "tape": self._frames * places.kept * (job.backward or job.recording),
+            "paths": block.paths_size * (places.paths_at < 0 or job.recording),
+            "scratch": block.scratch_size * (places.scratch_at < 0),
+            "results": layout.RESULT_ROWS,
+        }
+        own = [self._reserve(name, rows * padded) for name, rows in sizes.items()]
+        history = self._on_device(draws.history)
+        noise = history if draws.noise is None else self.xp.asarray(draws.noise)
+        if fresh:
+            self.repeat("pack", self._pack)
+        self._rollout(self._tiles, self.reals, self._packed, history, noise, *own, *map(int, job))
+        results = own[-1][: layout.RESULT_ROWS * padded].reshape(-1, padded)[:, : job.count]
+        if job.backward:
+            self._add_sums(results, padded, fresh)
+        self._card.pace()
+        return results
+
+    def _add_sums(self, results: Any, paths: int, fresh: bool) -> None:
+        """The tape is cut into enough shares to fill the card. They are added in order, so a run repeats exactly."""
+        sizes, kernel, count = self.plan.sizes, self._adding, len(self._patches)
+        warps, size = (
+            kernel.tiling.threads // self.limits.warp,
+            sizes.weight_count * sizes.product_count // sizes.layer_count,
+        )
+        room = self.limits.processors * warps
+        shares = max(min(room // count, self._frames * paths // SHARE_PATHS), 1)
+        parts = self._reserve("parts", shares * size)
+        numbers = count, shares, size, self.block.places.kept, self._frames, paths
+
+        def add() -> None:
+            self._add_up(-(-count * shares // warps), self._patches, self._buffers["tape"], parts, *numbers)
+            rows = parts[: shares * size].reshape(-1, sizes.weight_count)
+            for total, terms, axis in (self._gradient, rows, 0), (self._totals, results, 1):
+                if fresh:
+                    terms.sum(axis, total.dtype, out=total)
+                else:
+                    total += terms.sum(axis, total.dtype)
+
+        self.repeat(("sums", results.shape, fresh), add)
+
+    def _sums(self) -> Sums:
+        return Sums(self._gradient, self._totals)
+
+    def to_host(self, array: Any) -> Array:
+        return self._card.to_host(array)
+
+    def _recorded(self, count: int) -> tuple[Array, Array]:
+        plan, sizes, tiles, width = self.plan, self.plan.sizes, self._tiles, self.width
+        shapes = {
+            "paths": (tiles, self.block.paths_size, width),
+            "tape": (self._frames, tiles, self.block.places.kept, width),
+        }
+        paths, tape = (self._buffers[name][: np.prod(shape)].reshape(shape) for name, shape in shapes.items())
+        rows = paths[:, : plan.rows.adj_paths - 1].transpose(0, 2, 1).reshape(tiles * width, -1)
+        inputs = tape[-sizes.steps :, :, plan.frame.inputs : plan.frame.inputs + sizes.observed].transpose(1, 3, 0, 2)
+        return self.to_host(rows[:count]), self.to_host(
+            inputs.reshape(tiles * width, sizes.steps, sizes.observed)[:count]
+        )

@@ -1,0 +1,1 @@
+"""Measuring a given policy: scores, estimates with error bars, and checks of the gradient."""

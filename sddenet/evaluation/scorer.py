@@ -1,0 +1,106 @@
+"""Scoring any number of policies on one set of paths."""
+
+from __future__ import annotations
+
+import warnings
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from sddenet.engine import new_engine
+from sddenet.engine.base import Engine, Scores
+from sddenet.engine.device import Device
+from sddenet.model.risk import Risk
+from sddenet.model.sampling import Sampler
+from sddenet.model.step import Rule
+from sddenet.model.traced import Model
+from sddenet.policies.networks import Network
+from sddenet.policies.policy import Policy, constant_policy
+from sddenet.policies.staged import StagedPolicy
+from sddenet.support import checks, limits
+from sddenet.support.checks import Array
+from sddenet.support.errors import REMEDY, DivergenceError
+from sddenet.support.mpi import ALONE, Ranks
+
+from .divergence import explain
+from .estimates import Comparison, Estimate, mean_and_error
+
+
+def as_policy(model: Model, policy: Any) -> Policy | Rule:
+    """A Policy or a rule, from those, a result, a constant control, or None for no control."""
+    policy = getattr(policy, "policy", policy)
+    if isinstance(policy, Network) or (isinstance(policy, type) and issubclass(policy, Network)):
+        raise TypeError(f"{policy!r} is not trained. Pass sd.train(problem, network).policy.")
+    if isinstance(policy, StagedPolicy):
+        return policy.rule(model)
+    if isinstance(policy, Policy) or callable(policy):
+        return policy
+    name = "A policy that is neither trained nor a function (t, x, u)"
+    control = checks.real_array(name, 0.0 if policy is None else policy)
+    if control.shape not in ((), (model.m,)):
+        raise ValueError(f"A constant control has shape {control.shape}, and must have ({model.m},).")
+    return constant_policy(model, control)
+
+
+class Scorer:
+    """The ranks share out the `paths`. `poll` is called between launches, and may raise."""
+
+    def __init__(
+        self, model: Model, sampler: Sampler, paths: int, device: Device, risk: Risk | None = None,
+        ranks: Ranks = ALONE, poll: Callable[[], None] = lambda: None,
+    ) -> None:  # fmt: skip
+        limits.require_memory(limits.SCORE_BYTES * paths, f"Scoring {paths:,} paths", "Use fewer.")
+        self.model, self.sampler, self.paths, self.device = model, sampler, paths, device
+        self.risk, self.ranks, self.poll = risk, ranks, poll
+
+    def engine(self, policy: Policy | Rule) -> Engine:
+        return new_engine(self.model, policy, self.device, self.sampler.dtype, self.paths)
+
+    def run(self, engine: Engine) -> Scores:
+        """The scores, finite or not."""
+        engine.poll = self.poll
+        return Scores.joined(self.ranks.collect(engine.scores(self.sampler, self.ranks.share(self.paths))))
+
+    def scores(self, policy: Policy | Rule, name: str = "the policy") -> Scores:
+        """Raises DivergenceError if any path is not finite."""
+        engine = self.engine(policy)
+        scores = self.run(engine)
+        if len(bad := np.flatnonzero(~scores.finite)):
+            cause = explain(engine, self.sampler, range(bad[0] // 2 * 2, bad[0] + 1))
+            count = f"{len(bad):,} of {self.paths:,} paths"
+            raise DivergenceError(f"Under {name}, {count} are not finite. On path {bad[0]}, {cause}. {REMEDY}")
+        return scores
+
+    def costs(self, scores: Scores) -> Array:
+        """One number per path, whose mean is the criterion, with lower being better."""
+        costs = self.model.sign * scores.objective
+        return self.risk.shares(costs) if self.risk else costs
+
+    def losses(self, scores: Scores) -> Array:
+        """What training minimises, path by path."""
+        return np.asarray(self.costs(scores) + scores.penalty)
+
+    def capped_losses(self, scores: Scores) -> Array:
+        """Losses with the very largest penalties capped, or one path in thousands would decide every comparison."""
+        with np.errstate(all="ignore"):
+            return self.losses(scores._replace(penalty=np.minimum(scores.penalty, np.quantile(scores.penalty, 0.998))))
+
+    def compare(self, scores: Scores, other: Scores) -> Comparison:
+        ours, theirs, paired = self.costs(scores), self.costs(other), self.sampler.paired
+        return Comparison(*mean_and_error(self.model.sign * theirs, paired), *mean_and_error(ours - theirs, paired))
+
+    def estimate(self, scores: Scores, reference: Scores | None = None) -> Estimate:
+        objective = mean_and_error(self.model.sign * self.costs(scores), self.sampler.paired)
+        comparison = None if reference is None else self.compare(scores, reference)
+        penalty, violations = float(scores.penalty.mean()), float(scores.violated.mean())
+        return Estimate(*objective, self.paths, penalty, violations, str(self.risk or "mean"), comparison)
+
+    def solution_scores(self) -> Scores | None:
+        """The problem's own known policy, if it has one that stays finite here."""
+        solution = self.model.problem.solution
+        try:
+            return None if solution is None else self.scores(solution, "the problem's `solution`")
+        except DivergenceError as error:
+            warnings.warn(f"No gap is reported. {error}", RuntimeWarning, stacklevel=3)
+            return None

@@ -1,0 +1,110 @@
+"""Scoring and simulating policies on fresh paths."""
+
+from __future__ import annotations
+
+import warnings
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from sddenet.engine import new_engine
+from sddenet.engine.device import Device, choose_device, dtype_name
+from sddenet.model.problem import Problem
+from sddenet.model.risk import Risk, as_risk
+from sddenet.model.sampling import Sampler, shaped_history, shaped_noise
+from sddenet.model.step import Rule
+from sddenet.model.traced import Model
+from sddenet.policies.policy import Policy
+from sddenet.support import checks, limits
+from sddenet.support.checks import Array
+from sddenet.support.mpi import Ranks
+
+from .estimates import Estimate
+from .scorer import Scorer, as_policy
+
+TEST_PATHS = 65_536
+
+
+@dataclass(frozen=True)
+class Simulation:
+    t: Array  # (steps + 1,)
+    x: Array  # (paths, steps + 1, state_dim)
+    u: Array  # (paths, steps, control_dim)
+    objective: Array  # (paths,), without the penalty
+    penalty: Array
+    history: Array  # (paths, history steps + 1, state_dim)
+    noise: Array  # (paths, steps, noise_dim)
+
+
+def _sampler(
+    model: Model, paths: int | None, default: int, seed: int, dtype: str, history: Any, noise: Any, paired: bool = False
+) -> tuple[Sampler, int]:
+    """Given arrays set the number of paths unless `paths` does."""
+    points = model.history_steps + 1
+    if noise is not None:
+        noise = checks.real_array("noise", noise)
+        paths = len(np.atleast_1d(noise)) if paths is None else paths
+    if history is not None:
+        history = checks.real_array("history", history)
+        one_each = history.ndim == 3
+        if history.ndim == 2:  # (paths, times) of one component, or (paths, state_dim)
+            rows, columns = history.shape
+            one_each = (model.n == 1 and columns == points > 1) or (columns == model.n and rows not in (1, points))
+        paths = len(history) if paths is None and one_each else paths
+    paths = checks.whole("paths", default if paths is None else paths, 1, limits.PATHS)
+    history = None if history is None else shaped_history("history", history, paths, points, model.n)
+    noise = None if noise is None else shaped_noise("noise", noise, paths, model)
+    paired = paired and (history is None or len(history) == 1)
+    seed = checks.whole("seed", seed, 0)
+    return Sampler(model, seed, "test", dtype_name(dtype), paired=paired, history=history, noise=noise), paths
+
+
+def evaluate(
+    problem: Problem, policy: Any, *, paths: int | None = None, seed: int = 0, reference: Any = "solution",
+    risk: Risk | str | None = None, antithetic: bool = False, history: Any = None, noise: Any = None,
+    device: str = "auto", dtype: str = "float64", threads: int | None = None, mpi: bool = False,
+) -> Estimate:  # fmt: skip
+    """The objective on fresh paths, 65,536 by default, with its standard error.
+
+    `reference` is a second policy to compare with on the same paths: by default the problem's
+    `solution`, and None for no comparison. A path that is not finite raises DivergenceError.
+    """
+    ranks = Ranks(mpi)
+    with ranks.together():
+        model = Model(problem)
+        sampler, paths = _sampler(model, paths, TEST_PATHS, seed, dtype, history, noise, antithetic)
+        if paths < 2 + 2 * sampler.paired or paths % (1 + sampler.paired):
+            raise ValueError(f"A standard error needs at least 2 paths, or 2 whole antithetic pairs, not {paths}.")
+        scorer = Scorer(model, sampler, paths, choose_device(device, threads, ranks), as_risk(risk), ranks)
+        scores = scorer.scores(as_policy(model, policy))
+        if isinstance(reference, str) and reference == "solution":
+            return scorer.estimate(scores, scorer.solution_scores())
+        other = None if reference is None else scorer.scores(as_policy(model, reference), "the reference")
+        return scorer.estimate(scores, other)
+
+
+def trajectories(model: Model, policy: Policy | Rule, sampler: Sampler, paths: int, device: Device) -> Simulation:
+    engine = new_engine(model, policy, device, sampler.dtype, paths)
+    values = (model.steps + 1) * (model.n + model.m + model.noises) + (model.history_steps + 1) * model.n
+    size = values * paths * engine.dtype.itemsize
+    limits.require_memory(size, f"Simulating {paths:,} paths", "Use fewer, or sd.evaluate.")
+    run = engine.record(sampler, range(paths), inputs=False)
+    return Simulation(model.times, run.x, run.u, run.objective, run.penalty, run.history, run.noise)
+
+
+def simulate(
+    problem: Problem, policy: Any = None, *, paths: int | None = None, seed: int = 0, history: Any = None,
+    noise: Any = None, device: str = "auto", dtype: str = "float64", threads: int | None = None,
+) -> Simulation:  # fmt: skip
+    """Whole paths, 1,024 by default: the first of those that `evaluate` scores with the same seed.
+
+    Without a policy the control is zero. Given `history` and `noise` arrays are used as they are.
+    """
+    model = Model(problem)
+    sampler, paths = _sampler(model, paths, 1024, seed, dtype, history, noise)
+    result = trajectories(model, as_policy(model, policy), sampler, paths, choose_device(device, threads))
+    if bad := np.count_nonzero(~np.isfinite(result.objective)):
+        message = f"{bad:,} of {paths:,} paths are not finite. sd.evaluate says where they fail."
+        warnings.warn(message, RuntimeWarning, stacklevel=2)
+    return result

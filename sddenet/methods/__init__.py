@@ -1,0 +1,1 @@
+"""The ways to solve a problem, and the one runner that drives them."""

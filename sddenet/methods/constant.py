@@ -1,0 +1,106 @@
+"""The best constant control, and the scale on which each of its components is worth varying."""
+
+from __future__ import annotations
+
+import math
+
+import numpy as np
+
+from sddenet.evaluation.divergence import explain
+from sddenet.support.checks import Array
+from sddenet.support.errors import REMEDY, DivergenceError
+
+from .pilot import Pilot
+
+DISTANCES = 10.0 ** np.arange(-9, 10)  # tried from a bound
+SMALLEST, LARGEST = 1e-12, 1e12  # probes for a scale
+ROUNDING = 1e-11  # of a loss's size: a smaller change is no slope
+BEND = 6  # a probe is too long once its curvature is a sixth of its slope
+SEARCH_STEPS, SHORTEST_STEP = 30, 1e-4  # the latter in scales
+
+
+def _finite_start(pilot: Pilot) -> Array:
+    """A control with a finite loss: zero, the middle of the bounds, or the best distance from a bound."""
+    low, high = pilot.model.low, pilot.model.high
+    zero_inside, two_sided = (low < 0) & (high > 0), np.isfinite(low + high)
+    start = np.select([zero_inside, two_sided, np.isfinite(low)], [0.0, (low + high) / 2, low], high)
+    inwards = np.where(np.isfinite(low) | zero_inside, 1.0, -1.0)
+    on_a_bound = ~zero_inside & ~two_sided
+    for directions in np.where(on_a_bound, inwards, 0.0), inwards:
+        candidates = [np.clip(start + directions * distance, low, high) for distance in DISTANCES]
+        best = min(candidates if directions.any() else [start], key=pilot.loss)
+        if math.isfinite(pilot.loss(best)):
+            return best
+    pilot.scores(start)
+    cause = explain(pilot.engine, pilot.sampler, range(pilot.paths))
+    raise DivergenceError(f"No constant control keeps every path finite. Under u = {start}, {cause}. {REMEDY}")
+
+
+def _scale(pilot: Pilot, control: Array, base: Array, component: int, guess: float) -> float:
+    """The change in one component at which the loss's curvature matches its pathwise slope, or 0 if it has none.
+
+    On a quadratic, that is the typical distance to one path's own optimum. It moves with the
+    control's units and ignores the cost's. `base` is the paths' losses under `control`.
+    """
+    room = max(
+        pilot.model.high[component] - control[component], pilot.model.low[component] - control[component], key=abs
+    )
+    direction, longest = np.eye(len(control))[component] * np.sign(room), min(abs(room) / 2, LARGEST)
+    floor, probe, scale = ROUNDING * np.abs(base).mean(), min(guess / 4, longest), 0.0
+    seen_short = seen_long = False
+    while SMALLEST < probe <= longest and not (seen_short and seen_long):
+        near, far = (pilot.losses(control + reach * probe * direction) - base for reach in (1, 2))
+        curvature = math.sqrt(np.mean((far / 2 - near) ** 2))
+        slope = math.sqrt(np.mean((2 * near - far / 2) ** 2))
+        if BEND * curvature <= slope + floor and math.isfinite(slope):
+            scale = 4 * probe if slope > floor else 0.0
+            seen_short, probe = True, probe * 3
+        else:
+            seen_long, probe = True, probe * (1 / 3)
+    return scale if scale < LARGEST / 10 else 0.0  # a loss without curvature shows no scale
+
+
+def _scales(pilot: Pilot, control: Array, guesses: Array) -> Array:
+    """Without a guess, a component starts from the scale of the one before."""
+    base, scales = pilot.losses(control), np.zeros(len(control))
+    for component, guess in enumerate(guesses):
+        before = scales[component - 1] if component else 0.0
+        scales[component] = _scale(pilot, control, base, component, guess or before or 1.0)
+    return scales
+
+
+def _descend(pilot: Pilot, control: Array, scales: Array) -> Array:
+    """BFGS with backtracking, which steps back from paths that are not finite and keeps to the bounds."""
+    low, high, identity = pilot.model.low, pilot.model.high, np.eye(len(control))
+    loss, slope = pilot.loss(control), pilot.slope(control) * scales
+    inverse_hessian = identity / (np.linalg.norm(slope) or 1.0)
+    for _ in range(SEARCH_STEPS):
+        held = ((control <= low) & (slope > 0)) | ((control >= high) & (slope < 0))
+        step = np.where(held, 0.0, -inverse_hessian @ np.where(held, 0.0, slope))
+        while np.abs(step).max() > SHORTEST_STEP:
+            moved = np.clip(control + step * scales, low, high)
+            if (new_loss := pilot.loss(moved)) < loss:
+                break
+            step /= 4
+        else:
+            break
+        new_slope = pilot.slope(moved) * scales
+        step, change = (moved - control) / scales, new_slope - slope
+        if (curvature := step @ change) > 0:
+            turn = identity - np.outer(step, change) / curvature
+            inverse_hessian = turn @ inverse_hessian @ turn.T + np.outer(step, step) / curvature
+        else:
+            inverse_hessian *= 3
+        control, loss, slope = moved, new_loss, new_slope
+    return control
+
+
+def best_constant(pilot: Pilot) -> tuple[Array, Array]:
+    """The control and its scales, each (control_dim,)."""
+    with np.errstate(all="ignore"):
+        start = _finite_start(pilot)
+        first = _scales(pilot, start, np.zeros(len(start)))
+        control = _descend(pilot, start, np.select([first > 0, start != 0], [first, abs(start)], 1.0))
+        clearance = np.min([abs(control), control - pilot.model.low, pilot.model.high - control], axis=0)
+        scales = np.maximum(_scales(pilot, control, first), clearance / 2)
+    return control, np.select([scales > 0, first > 0], [scales, first], 1.0)

@@ -1,0 +1,1 @@
+"""The global method: one network, trained on the cost of whole paths."""

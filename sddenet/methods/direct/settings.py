@@ -1,0 +1,102 @@
+"""What a run was asked for: checked, and with its defaults."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+from typing import Any
+
+from sddenet.engine.device import Device, dtype_name
+from sddenet.evaluation.scoring import TEST_PATHS
+from sddenet.kernels.targets.cpu.simd import host_simd
+from sddenet.model.problem import Problem
+from sddenet.model.risk import CVaR, Risk, as_risk
+from sddenet.optimisers.schedule import PEAK_RATE, Schedule
+from sddenet.policies.networks.base import Network
+from sddenet.policies.policy import Policy
+from sddenet.support import checks, limits
+
+from . import presets
+
+BATCH = 128
+ASKED = ("iterations", "batch_size", "seed", "dtype", "risk", "learning_rate", "preset", "test_paths")
+
+
+@dataclass(frozen=True)
+class Settings:
+    seed: int
+    batch_size: int
+    dtype: str
+    risk: Risk | None
+    schedule: Schedule
+    preset: str | None
+    test_paths: int
+
+
+def _start(problem: Problem, policy: Any, preset: str | None) -> Network | Policy:
+    policy = getattr(policy, "policy", policy)
+    if not isinstance(policy, Network | Policy):
+        raise TypeError(f"train needs a network, such as sd.LSTM(), or a trained policy to go on from, not {policy!r}.")
+    return presets.paper_network(problem, policy) if preset and isinstance(policy, Network) else policy
+
+
+def _default_batch(risk: Risk | None) -> int:
+    """A tail needs enough paths in it."""
+    return BATCH * min(max(round(risk.slope / 5), 1), 64) if isinstance(risk, CVaR) else BATCH
+
+
+def resolve(problem: Problem, policy: Any, asked: dict[str, Any]) -> tuple[Network | Policy, Settings, dict[str, Any]]:
+    """The starting point, the settings and those as a file holds them. None in `asked` stands for the default."""
+
+    def given(name: str, default: Any) -> Any:
+        return default if asked[name] is None else asked[name]
+
+    preset, rate, iterations = asked["preset"], asked["learning_rate"], asked["iterations"]
+    preset = preset if preset is None else checks.choice("preset", preset, presets.PRESETS)
+    rate = rate if rate is None else checks.number("learning_rate", rate, 0, strict=True)
+    iterations = iterations if iterations is None else checks.whole("iterations", iterations, 1, limits.ITERATIONS)
+    start, risk = _start(problem, policy, preset), as_risk(asked["risk"])
+    network = start if isinstance(start, Network) else start.network
+    schedule = Schedule(iterations, rate or PEAK_RATE)
+    if preset:
+        paper = presets.paper(problem)
+        iterations = iterations or paper.training(network).iterations
+        schedule = Schedule(iterations, 0.0, ((0, rate),) if rate else paper.rates)
+    settings = Settings(
+        seed=checks.whole("seed", given("seed", 0), 0),
+        batch_size=checks.whole("batch_size", given("batch_size", _default_batch(risk)), 1, limits.PATHS),
+        dtype=dtype_name(given("dtype", "float32")),
+        risk=risk,
+        schedule=schedule,
+        preset=preset,
+        test_paths=checks.whole("test_paths", given("test_paths", TEST_PATHS), 2, limits.PATHS),
+    )
+    stored = {name: getattr(settings, name) for name in ("seed", "batch_size", "dtype", "preset", "test_paths")}
+    stored |= {"risk": str(risk or "mean"), "iterations": iterations, "learning_rate": rate}
+    return start, settings, stored | {"rates": schedule.steps or schedule.peak, "network": network.settings()}
+
+
+def require_room(problem: Problem, start: Network | Policy, settings: Settings, device: Device) -> None:
+    """Refuse a run whose sizes alone rule it out, before anything is traced or compiled.
+
+    This is a lower bound. The engine checks again once it knows the whole layout.
+    """
+    paths = settings.test_paths
+    limits.require_memory(limits.SCORE_BYTES * paths, f"A test on {paths:,} paths", "Use fewer test paths.")
+    sizes = [getattr(problem, name, None) for name in ("steps", "state_dim", "control_dim")]
+    largest = limits.STEPS, limits.DIMENSION, limits.DIMENSION
+    if not all(isinstance(size, int) and 0 < size <= most for size, most in zip(sizes, largest, strict=True)):
+        return  # Model says what is wrong with these
+    steps, n, m = (int(size or 0) for size in sizes)
+    network, rows, weights = start if isinstance(start, Network) else start.network, 4 * (n + m), 0
+    if network.hidden:
+        cell = network.cell(2, 0)
+        rows += cell.carry + cell.hidden + cell.extra + sum(matrix.rows for matrix in cell.matrices)
+        weights = sum(matrix.rows * matrix.cols for matrix in cell.matrices)
+    tile, batch_bytes = host_simd().tile, settings.batch_size * (4 if settings.dtype == "float32" else 8)
+    tiles = min(device.threads, math.ceil(batch_bytes / tile)) if device.kind == "cpu" else 1
+    limits.require_memory(
+        steps * rows * min(tile * tiles, max(batch_bytes, tile)) + 64 * weights,
+        f"Training this network over {steps:,} steps",
+        "Use fewer steps, a smaller network or fewer threads.",
+    )

@@ -1,0 +1,73 @@
+"""Watching a descent on fixed validation paths, and judging its rounds."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from sddenet.engine.base import Engine, Scores
+from sddenet.evaluation.estimates import mean_and_error
+from sddenet.evaluation.scorer import Scorer
+from sddenet.methods.method import Context
+from sddenet.model.sampling import Sampler
+from sddenet.model.traced import Model
+from sddenet.optimisers.schedule import worthwhile
+from sddenet.policies.policy import Policy
+from sddenet.results.result import CurvePoint
+from sddenet.support.checks import Array
+
+from .settings import Settings
+
+CURVE_PATHS, PRESET_CURVE_PATHS = 512, 256
+ROUND_PATHS, MOST_ROUND_PATHS = 8192, 2**17  # for judging a round, the first per thousand of its iterations
+NORMAL_RANGE = 3.3  # standard deviations between the quantiles at 5% and 95%
+PRESET_GAIN = 1e-4  # of the spread or the whole gain: less in the last quarter counts as level
+
+
+class Judgement(NamedTuple):
+    levelled_off: bool
+    worse: bool  # significantly, than the best round before
+
+
+def spread_of(losses: Array, start_loss: float) -> float:
+    """The scale that gains are measured on: that of the paths' losses, or without noise, the gain so far."""
+    low, high = np.quantile(losses, [0.05, 0.95])
+    return float(high - low) / NORMAL_RANGE or float(np.nan_to_num(start_loss - losses.mean(), posinf=0.0))
+
+
+class Validation:
+    def __init__(self, model: Model, settings: Settings, context: Context) -> None:
+        self.model, self.settings, self.context = model, settings, context
+        self.sampler = Sampler(model, settings.seed, "validation", settings.dtype, paired=settings.preset is None)
+        self.curve = self.scorer(PRESET_CURVE_PATHS if settings.preset else CURVE_PATHS)
+
+    def scorer(self, paths: int) -> Scorer:
+        context = self.context
+        return Scorer(self.model, self.sampler, paths, context.device, self.settings.risk, context.ranks, context.poll)
+
+    def point(self, iteration: int, scores: Scores) -> CurvePoint:
+        with np.errstate(all="ignore"):
+            objective = self.model.sign * self.curve.costs(scores).mean()
+            return CurvePoint(iteration, self.context.clock(), float(objective), float(scores.penalty.mean()))
+
+    def judge_round(self, before: Policy, after: Policy, effort: int, start_loss: float) -> Judgement:
+        """`effort` is the round's iterations, times its multiple of the batch."""
+        scorer = self.scorer(min(ROUND_PATHS * max(effort // 1000, 1), MOST_ROUND_PATHS))
+        earlier, losses = (scorer.capped_losses(scorer.run(scorer.engine(policy))) for policy in (before, after))
+        if not (np.isfinite(earlier).all() and np.isfinite(losses).all()):
+            return Judgement(levelled_off=False, worse=bool(np.isfinite(earlier).all()))
+        gain, error = mean_and_error(earlier - losses, self.sampler.paired)
+        worse = gain < -2 * error
+        # The next round may bring half as much. A large error means that the policy is still moving.
+        promise = (-gain if worse else max(gain, 0) / 2) + error
+        return Judgement(not worthwhile(promise, spread_of(losses, start_loss), effort), worse)
+
+    def judge_curve(self, points: Sequence[CurvePoint], engine: Engine) -> Judgement:
+        """A preset ends on its last weights, and its curve says whether it was still gaining."""
+        losses = np.array([self.model.sign * point.objective + point.penalty for point in points])
+        quarter = max(len(losses) // 4, 1)
+        gain = losses[-2 * quarter : -quarter].mean() - losses[-quarter:].mean()
+        spread = self.curve.losses(self.curve.run(engine)).std()
+        return Judgement(bool(gain <= PRESET_GAIN * max(spread, abs(losses[0] - losses[-1]))), worse=False)

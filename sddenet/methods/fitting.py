@@ -1,0 +1,132 @@
+"""Fitting a network to a loss, on the engine that trains policies."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+
+from sddenet.engine import new_engine
+from sddenet.engine.device import Device
+from sddenet.model.problem import Recursion
+from sddenet.model.sampling import Sampler, generator
+from sddenet.model.traced import Model
+from sddenet.optimisers.adam import clipped_adam
+from sddenet.optimisers.base import NewOptimiser
+from sddenet.optimisers.schedule import cosine_rate
+from sddenet.policies.networks import MLP
+from sddenet.policies.policy import Policy, constant_policy, new_policy
+from sddenet.policies.scaling import Standardiser
+from sddenet.support.checks import Array
+from sddenet.support.errors import DivergenceError
+
+from .stepper import Stepper
+
+Loss = Callable[[Any, Any, Any], Any]  # (a row of data, the network's outputs, standard normal noise) -> a number
+CHECK_PATHS = 4096
+
+
+class OneStep(Recursion):
+    """E loss(row, outputs, noise) over random `rows`, whose first `dim` columns the network reads.
+
+    Unless their sizes are given, the outputs are (u, ∇u) and the noise has `dim` components.
+    """
+
+    horizon, steps = 1.0, 1
+
+    def __init__(self, rows: Array, dim: int, loss: Loss, *, outputs: int = 0, noises: int = 0) -> None:
+        self._rows, self._dim, self._loss = rows, dim, loss
+        self.state_dim, self.control_dim, self.noise_dim = rows.shape[1], outputs or dim + 1, noises or dim
+
+    def history(self, t: Any, rng: np.random.Generator, paths: int) -> Array:
+        return self._rows[rng.integers(len(self._rows), size=paths), None]
+
+    def observe(self, t: float, x: Any, u: Any) -> Any:
+        return x[: self._dim]
+
+    def drift(self, *step: Any) -> float:
+        return 0.0
+
+    def running(self, t: float, x: Any, u: Any, noise: Any = None) -> Any:
+        return self._loss(x.copy(), u.copy(), noise)
+
+
+class _RowMap(OneStep):
+    """Its one step adds `function(row)` to the zeros that end the row."""
+
+    def __init__(self, rows: Array, function: Callable[[Any], Any], size: int) -> None:
+        super().__init__(np.zeros((1, rows.shape[1] + size)), 1, lambda *step: 0.0)
+        self._function, self._given = function, rows.shape[1]
+
+    def drift(self, *step: Any) -> Any:
+        return np.append(np.zeros(self._given), self._function(step[1][: self._given]))
+
+
+def map_rows(rows: Array, function: Callable[[Any], Any], size: int, device: Device) -> Array:
+    """A traced function's `size` values on every row, in float64."""
+    model = Model(_RowMap(rows, function, size))
+    engine = new_engine(model, constant_policy(model), device, "float64", len(rows))
+    sampler = Sampler(model, 0, "rows", "float64", history=np.pad(rows, ((0, 0), (0, size)))[:, None])
+    return np.concatenate([part.x[:, 1, -size:].copy() for part in engine.recordings(sampler, range(len(rows)))])
+
+
+def plain_mlp(network: Any, *allowed: str) -> bool:
+    """Whether it is an MLP with hidden layers and no window, that sets only what is `allowed` beside their form."""
+    if getattr(network, "kind", None) != MLP.kind or network.hidden == () or network.window:
+        return False
+    return set(network.chosen()) <= {"hidden", "activation", "lipschitz", "window", *allowed}
+
+
+@dataclass
+class Fitter:
+    """What a sequence of fits shares."""
+
+    device: Device
+    dtype: str
+    batch: int
+    seed: int
+    poll: Callable[[], None] = lambda: None
+    iteration: int = 0  # at which the next fit starts, so that no two see the same noise
+
+    def network(self, problem: Recursion, network: MLP, points: Array, values: Array) -> Policy:
+        """A fresh network for (u, ∇u), scaled for u to be like `values` on `points`."""
+        policy = new_policy(Model(problem), network, False, generator(self.seed, "weights"))
+        inputs, size = Standardiser.of(points), float(values.std()) or float(abs(values.mean())) or 1.0
+        slopes = size * inputs.inverse_scale / (1 if network.with_slopes else math.sqrt(len(inputs)))
+        policy = policy.with_outputs(offset=np.append(values.mean(), 0 * slopes), scale=np.append(size, slopes))
+        return replace(policy, inputs=inputs, clock=policy.clock * (policy.steps > 1))
+
+
+class Fit:
+    """One network's descent on one problem, with a warm-up to the `peak` rate and a cosine decay."""
+
+    def __init__(
+        self, fitter: Fitter, problem: Recursion, policy: Policy, iterations: int, peak: float, what: str,
+        new_optimiser: NewOptimiser = clipped_adam, paired: bool = True,
+    ) -> None:  # fmt: skip
+        self.fitter, self.iterations, self.peak, self.what = fitter, iterations, peak, what
+        self.model, self.first, self.done = Model(problem), fitter.iteration, 0
+        policy = replace(policy, state_dim=self.model.n, problem=None)  # it reads only the first columns
+        sampler = Sampler(self.model, fitter.seed, "train", fitter.dtype, paired=paired)
+        self.stepper = Stepper(sampler, policy, fitter.device, fitter.batch, new_optimiser, poll=fitter.poll)
+
+    def advance(self, count: int) -> None:
+        for _ in range(min(count, self.iterations - self.done)):
+            self.stepper.step(self.first + self.done, self.peak * cosine_rate(self.done, self.iterations))
+            self.done += 1
+
+    def finish(self) -> tuple[Policy, float]:
+        """The trained network, and its loss on fresh paths."""
+        self.advance(self.iterations)
+        self.fitter.iteration = self.first + self.iterations
+        fresh = Sampler(self.model, self.fitter.seed, f"residual {self.fitter.iteration}", self.fitter.dtype)
+        loss = self.stepper.engine.scores(fresh, range(CHECK_PATHS)).objective.mean()
+        if not math.isfinite(loss) or 2 * self.stepper.optimiser.skipped > self.iterations:
+            raise DivergenceError(
+                f"The loss is not finite in {self.what}. Keep logs, roots and divisions in range with np.maximum, "
+                "or use more steps or a lower learning rate."
+            )
+        return self.stepper.policy, float(loss)

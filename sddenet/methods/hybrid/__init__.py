@@ -1,0 +1,1 @@
+"""Hybrid-Now: dynamic programming, with an actor and a critic for each step."""

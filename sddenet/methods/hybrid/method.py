@@ -1,0 +1,270 @@
+"""Hybrid-Now, as the runner drives it: a guide, then backward passes until they agree, then the test."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass, field, replace
+from typing import Any, cast
+
+import numpy as np
+
+from sddenet.engine.base import Scores
+from sddenet.engine.device import Device
+from sddenet.evaluation.scorer import Scorer, as_policy
+from sddenet.evaluation.scoring import trajectories
+from sddenet.methods.calibration import initialise_scaling
+from sddenet.methods.direct.descent import Descent
+from sddenet.methods.direct.evidence import add_evidence
+from sddenet.methods.direct.settings import BATCH, require_room, resolve
+from sddenet.methods.direct.validation import spread_of
+from sddenet.methods.fitting import Fitter, plain_mlp
+from sddenet.methods.method import Context, Method, Progress, restored, with_saved
+from sddenet.model.problem import Problem
+from sddenet.model.risk import Entropic, Risk, as_risk
+from sddenet.model.sampling import generator
+from sddenet.model.step import Rule
+from sddenet.model.traced import Model
+from sddenet.optimisers.schedule import PEAK_RATE, Schedule
+from sddenet.policies.networks import LSTM, MLP, as_network, network_from
+from sddenet.policies.networks.base import default_units
+from sddenet.policies.policy import Policy, constant_policy, new_policy
+from sddenet.policies.staged import StagedPolicy
+from sddenet.results import provenance
+from sddenet.results.result import CurvePoint, Result, curve_arrays, curve_points
+from sddenet.support import checks
+from sddenet.support.checks import Array
+from sddenet.support.errors import DivergenceError
+
+from .backward import FIRST_FIT, BackwardPass, Fitted
+from .simulator import WindowSimulator
+from .states import explore
+from .window import Window
+
+DEFAULTS = {"iterations": 200, "batch_size": 256, "learning_rate": 0.01}
+GUIDES = "global", "constant"
+GUIDE_ITERATIONS = 500
+PASSES, SETBACKS = 6, 1  # at most; a setback is a pass that ends worse than the policy it explored with
+SHAKE = 0.5  # of the first pass, in the control's scales
+FADE, RETREAT = 0.7, 0.35  # what is left of the shake after a gain, and after a setback
+AGREEMENT, DOUBT = 1e-3, 0.05  # of the spread of the paths' costs
+VALIDATION_PATHS, VALUED_PATHS = 16_384, 16
+MOST_UNITS = 128  # in a default layer
+
+
+def _refuse_risk(risk: Risk | None) -> None:
+    if isinstance(risk, Entropic):
+        raise ValueError(
+            "Hybrid-Now adds up expected costs step by step, and entropic risk is not such a sum. "
+            "Use the global method, or make the cost so far a state and put its exponential in `terminal`."
+        )
+    if risk is not None:
+        raise ValueError(
+            f"{type(risk).__name__} is not time-consistent: what is best from a later step on need not be part of the "
+            "best policy from time 0, so Hybrid-Now cannot work backwards. Use the global method."
+        )
+
+
+def _network(model: Model, network: Any) -> MLP:
+    if getattr(network, "kind", None) != MLP.kind:
+        hint = " To learn around a trained policy, pass it as `guide`." if isinstance(network, Policy) else ""
+        raise TypeError(f"Hybrid-Now's actors are sd.MLP networks, not {network!r}.{hint}")
+    if not plain_mlp(network, "bounds"):
+        raise ValueError(
+            "Hybrid-Now needs an sd.MLP with hidden layers, which reads the whole state. "
+            "Only hidden, activation, lipschitz and bounds may be set."
+        )
+    units = min(2 * default_units(model), MOST_UNITS)
+    return cast(MLP, replace(network, hidden=network.hidden or (units, units), window=0.0))
+
+
+def _sample_values(scorer: Scorer, policy: StagedPolicy, count: int) -> Array:
+    """The critics along the first sample paths."""
+    model = scorer.model
+    sample = trajectories(model, policy.rule(model), scorer.sampler, min(count, VALUED_PATHS), scorer.device)
+    pasts = (np.concatenate([sample.history[:, :-1], sample.x[:, : k + 1]], axis=1) for k in range(model.steps))
+    return np.column_stack([policy.value(model.times[k], x, sample.u[:, :k]) for k, x in enumerate(pasts)])
+
+
+def _doubts(result: Result, policy: StagedPolicy, sign: float, spread: float) -> list[str]:
+    assert result.test is not None
+    assert result.guide is not None
+    notes, achieved = [], result.test.mean + sign * result.test.penalty
+    if abs(policy.start_value - achieved) > DOUBT * spread + 4 * result.test.stderr:
+        notes.append("The critics' value is far from the simulated one, so they are not accurate. Try a larger batch.")
+    if result.guide.difference > DOUBT * spread / 10 + 4 * result.guide.difference_stderr:
+        notes.append("The guide's policy is better. If you need no value function, use the global method.")
+    return notes
+
+
+@dataclass(frozen=True)
+class HybridState:
+    iteration: int = 0  # of the fits; the guide's do not count
+    guide_loss: float | None = None  # the first guide's, once it is ready
+    passes: int = 0  # that reached time 0
+    setbacks: int = 0
+    shake: float = SHAKE
+    agreed: bool = False
+    best: StagedPolicy | None = None
+    best_loss: float = math.inf
+    fitted: Fitted | None = None  # of the pass under way
+    notes: list[str] = field(default_factory=list)
+
+
+class HybridNow(Method[Result]):
+    """Each pass explores with the best policy so far. A short global descent supplies pilots and the default guide."""
+
+    problem: Problem
+    small = True
+
+    def __init__(self, problem: Problem, policy: Any, guide: Any, asked: dict[str, Any], saved: Result | None) -> None:
+        self.problem, self.model, asked = problem, Model(problem), with_saved(asked, saved)
+        _refuse_risk(as_risk(asked["risk"]))
+        default = network_from(saved.settings["network"]) if saved else MLP()
+        self.network = _network(self.model, as_network(policy, default))
+        asked |= {name: value for name, value in DEFAULTS.items() if asked[name] is None}
+        _, self.resolved, self.settings = resolve(problem, self.network, asked)
+        self.given = None if guide is None or isinstance(guide, str) else as_policy(self.model, guide)
+        named = saved.settings["guide"] if saved and guide is None else "given"
+        if self.given is None and (guide is not None or not saved):
+            named = checks.choice("guide", guide or "global", GUIDES)
+        self.settings |= {"method": "hybrid", "guide": named, "half_step": False}
+
+    def describe(self, device: Device) -> dict[str, Any]:
+        self.model.require_control()
+        self.window = Window(self.model)
+        require_room(self.problem, self.network, self.resolved, device)
+        return provenance.describe(self.model)
+
+    def start(self, context: Context, saved: Result | None) -> None:
+        settings = self.resolved
+        if self.settings["guide"] == "given" and self.given is None:
+            provenance.refuse_changes(context.options.out, ["its guide is not given again"])
+        brief = replace(settings, batch_size=BATCH, schedule=Schedule(GUIDE_ITERATIONS, PEAK_RATE))
+        self.context, self.descent = context, Descent(self.model, brief, context)
+        self.fitter = Fitter(context.device, settings.dtype, settings.batch_size, settings.seed, context.poll)
+        self.scorer = self.descent.validation.scorer(VALIDATION_PATHS)
+        self.current, self.curve = HybridState(), cast(tuple[CurvePoint, ...], ())
+        self._pass: BackwardPass | None = None
+        if not (saved and saved.checkpoint):
+            self.descent.start(LSTM(bounds=self.network.bounds))
+            return
+        self.descent.restore(saved.checkpoint["descent"])
+        fitted = restored(Fitted, saved.checkpoint["fitted"]) if "fitted" in saved.checkpoint else None
+        self.current = replace(restored(HybridState, saved.checkpoint), fitted=fitted)
+        self.curve, self.fitter.iteration = curve_points(saved.curve), self.current.iteration
+        if self.current.guide_loss is not None:
+            if not math.isclose(self._validated(self.first_guide)[0].mean(), self.current.guide_loss, rel_tol=1e-4):
+                provenance.refuse_changes(context.options.out, ["its guide has changed"])
+            self.losses = self._validated(self.guide)[0]
+
+    @property
+    def first_guide(self) -> Policy | Rule:
+        if self.settings["guide"] == "constant":
+            return constant_policy(self.model, self.descent.state.constant)
+        return self.given or self.descent.policy
+
+    @property
+    def guide(self) -> Policy | Rule:
+        """The best policy so far, whose validation losses are in `losses`."""
+        state = self.current
+        improved = state.guide_loss is not None and state.best_loss < state.guide_loss
+        return as_policy(self.model, state.best) if improved else self.first_guide
+
+    @property
+    def spread(self) -> float:
+        """Of the paths' costs under the guide. Without noise, a share of their size stands in for it."""
+        return max(spread_of(self.losses, self.descent.state.start_loss), 0.05 * abs(float(self.losses.mean()))) or 1.0
+
+    def _validated(self, policy: Policy | Rule, name: str = "the guide") -> tuple[Array, CurvePoint]:
+        scores, validation = self.scorer.scores(as_policy(self.model, policy), name), self.descent.validation
+        on_curve = Scores(*(part[: validation.curve.paths] for part in scores))
+        return self.scorer.capped_losses(scores), validation.point(self.fitter.iteration, on_curve)
+
+    def _new_pass(self) -> BackwardPass:
+        pilot, guide, state = self.descent.pilot, self.guide, self.current
+        controls = pilot.record(guide).u
+        scales = np.maximum(cast(Array, self.descent.state.scales), controls.std(axis=(0, 1)))
+        fresh = new_policy(self.model, self.network, False, generator(0))
+        bounds, simulator = (fresh.outputs.low, fresh.outputs.high), WindowSimulator(self.window, self.context.device)
+        scaled = initialise_scaling(pilot, fresh, np.clip(controls.mean(axis=(0, 1)), *bounds), scales)
+        stages = explore(simulator, self.fitter, guide, state.shake * scales, bounds, self.spread, state.passes)
+        return BackwardPass(simulator, self.fitter, stages, scaled, self.spread)
+
+    def _advance_pass(self) -> CurvePoint | None:
+        """Fit one step, or judge a pass that has fitted them all."""
+        state, self._pass = self.current, self._pass or self._new_pass()
+        fitted = state.fitted or self._pass.begin(self.network)
+        if len(fitted.residuals) < self.model.steps:
+            fitted = self._pass.extended(fitted, self.settings["iterations"], self.settings["learning_rate"])
+            self.current = replace(state, fitted=fitted, iteration=self.fitter.iteration)
+            return None
+        policy = self._pass.policy(fitted)
+        losses, point = self._validated(policy, "a pass's policy")
+        gain, loss = float(np.mean(self.losses - losses)), float(losses.mean())
+        state = replace(state, passes=state.passes + 1, agreed=abs(gain) <= AGREEMENT * self.spread)
+        if loss < state.best_loss:
+            state = replace(state, best=policy, best_loss=loss)
+        gained = loss < self.losses.mean()
+        self.losses = losses if gained else self.losses
+        self._end_pass(state, gained)
+        return point
+
+    def _end_pass(self, state: HybridState, gained: bool) -> None:
+        shake, setbacks = (
+            (FADE * state.shake, state.setbacks) if gained else (RETREAT * state.shake, state.setbacks + 1)
+        )
+        self.current = replace(state, shake=shake, setbacks=setbacks, fitted=None, iteration=self.fitter.iteration)
+        self._pass = None
+
+    def advance(self) -> Progress | None:
+        state, point = self.current, None
+        if self.settings["guide"] == "global" and not self.descent.state.done:
+            self.descent.advance()
+        elif state.guide_loss is None:
+            self.losses, point = self._validated(self.first_guide)
+            self.current = replace(state, guide_loss=float(self.losses.mean()))
+        else:
+            try:
+                point = self._advance_pass()
+            except DivergenceError as error:
+                if state.setbacks == SETBACKS and state.best is None:
+                    raise
+                self._end_pass(
+                    replace(state, notes=[*state.notes, f"A pass diverged and was left out. {error}"]), False
+                )
+        if point is None:
+            return None
+        self.curve += (point,)
+        return Progress(planned=self.status()[1], policy=self.policy, **point._asdict())
+
+    @property
+    def policy(self) -> Policy:
+        """Until a pass has ended, that of the global descent."""
+        return replace(self.current.best or self.descent.policy, problem=self.problem)
+
+    @property
+    def done(self) -> bool:
+        return self.current.agreed or self.current.passes == PASSES or self.current.setbacks > SETBACKS
+
+    def status(self) -> tuple[int, int, str]:
+        done, length = self.fitter.iteration, 2 * self.settings["iterations"] * (self.model.steps + FIRST_FIT - 1)
+        label = "guide" if self.current.guide_loss is None else f"pass {self.current.passes + 1}"
+        return done, done if self.done else (done // length + 1) * length, label
+
+    def state(self) -> dict[str, Any]:
+        fitted = self.current.fitted
+        return vars(self.current) | {"fitted": fitted and vars(fitted), "descent": self.descent.checkpoint()}
+
+    def result(self, problem: dict[str, Any]) -> Result:
+        state, versions = self.current, provenance.library_versions()
+        return Result(
+            self.policy, problem, self.settings, versions, curve_arrays(self.curve), state.iteration,
+            levelled_off=state.agreed or None, notes=[*state.notes],
+        )  # fmt: skip
+
+    def finish(self, outcome: Result) -> None:
+        scorer, scores = add_evidence(outcome, self.descent)
+        outcome.guide = scorer.compare(scores, scorer.scores(self.first_guide, "the guide"))
+        if isinstance(outcome.policy, StagedPolicy):
+            outcome.samples["value"] = _sample_values(scorer, outcome.policy, len(outcome.samples["x"]))
+            outcome.notes += _doubts(outcome, outcome.policy, self.model.sign, self.spread)

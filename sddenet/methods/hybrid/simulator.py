@@ -1,0 +1,49 @@
+"""A `Window`'s methods on whole arrays of rows, through the engine, in float64."""
+
+from __future__ import annotations
+
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from sddenet.engine import new_engine
+from sddenet.engine.device import Device
+from sddenet.methods.fitting import map_rows
+from sddenet.model.sampling import Sampler
+from sddenet.policies.policy import constant_policy
+from sddenet.support.checks import Array
+
+from .window import Window
+
+
+class Moved(NamedTuple):
+    rows: Array
+    costs: Array
+    penalties: Array
+
+
+class WindowSimulator:
+    def __init__(self, window: Window, device: Device) -> None:
+        self.window, self.model, self.device = window, window.model, device
+
+    def start(self, sampler: Sampler, paths: int) -> Array:
+        """The rows at time 0."""
+        reader = constant_policy(self.model, terms=self.window.terms)
+        engine = new_engine(self.model, reader, self.device, "float64", paths)
+        return np.concatenate([part.inputs[:, 0].copy() for part in engine.recordings(sampler, range(paths))])
+
+    def step(self, rows: Array, controls: Array, noise: Array, k: int) -> Moved:
+        size, m = self.window.size, self.model.m
+
+        def moved(row: Any) -> Any:
+            return np.hstack(self.window.step(row, row[size : size + m], row[size + m :], k))
+
+        result = map_rows(np.hstack([rows, controls, noise]), moved, size + 2, self.device)
+        return Moved(result[:, :size], result[:, size], result[:, size + 1])
+
+    def for_actor(self, rows: Array, k: int) -> Array:
+        own = self.model.observe
+        return rows if own is None else map_rows(rows, lambda row: self.window.for_actor(row, k), own.size, self.device)
+
+    def for_critic(self, rows: Array, k: int) -> Array:
+        return np.column_stack([rows, map_rows(rows, lambda row: self.window.terminal(row, k), 1, self.device)])

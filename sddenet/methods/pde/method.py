@@ -1,0 +1,170 @@
+"""A solve, as the runner drives it."""
+
+from __future__ import annotations
+
+import itertools
+import math
+from dataclasses import replace
+from typing import Any, cast
+
+import numpy as np
+
+from sddenet.engine.device import Device, dtype_name
+from sddenet.methods.fitting import Fit, Fitter, plain_mlp
+from sddenet.methods.method import Context, Method, Progress, restored, with_saved
+from sddenet.model.pde import PDE, Equation
+from sddenet.optimisers.base import Optimiser
+from sddenet.policies.feedforward import Feedforward
+from sddenet.policies.networks import MLP, SlopedMLP, as_network
+from sddenet.policies.policy import Policy
+from sddenet.results import provenance
+from sddenet.results.solution import Solution
+from sddenet.support import checks, limits
+
+from .backward import Backward
+from .deep_bsde import DeepBsde
+from .paths import training_paths
+from .scheme import Scheme, SolveState
+
+QUADRATURES = ("trapezoid", "euler")
+METHODS = ("deep-bsde", "dbdp1", "dbdp2", "pwg", "multistep")
+ASKED = ("method", "rule", "iterations", "batch_size", "learning_rate", "seed", "dtype")
+SHOOTING_DEFAULTS = {"iterations": 3000, "batch_size": 128, "learning_rate": 0.01, "seed": 0, "dtype": "float32"}
+BACKWARD_DEFAULTS = SHOOTING_DEFAULTS | {"iterations": 100, "batch_size": 256}
+SHOOTING_PATHS, BACKWARD_PATHS = 1024, 2**14  # of the diffusion: for scaling alone, and to draw points from
+STRIDE = 100  # iterations between two points of the curve
+
+
+def _able(pde: PDE) -> tuple[list[str], str]:
+    """The methods that apply, with the default first, and what rules out the others."""
+    stops = getattr(pde, "obstacle", None) is not None
+    if getattr(pde, "hamiltonian", None) is not None:
+        return ["pwg"] if stops else ["pwg", "multistep"], "a Hessian"
+    return list(METHODS[1:-1] if stops else METHODS), "an obstacle"
+
+
+def _checked_method(equation: Equation, method: str | None) -> str:
+    able, reason = _able(equation.pde)
+    if checks.choice("method", method or able[0], METHODS) not in able:
+        raise ValueError(f"{equation.name} has {reason}, which {method} cannot handle. Use {' or '.join(able)}.")
+    return method or able[0]
+
+
+def _checked_quadrature(equation: Equation, method: str, rule: str | None) -> str:
+    explicit = method == "deep-bsde" or equation.pde.hamiltonian is not None
+    rule = checks.choice("rule", ("euler" if explicit else "trapezoid") if rule is None else rule, QUADRATURES)
+    if explicit and rule != "euler":
+        raise ValueError("The trapezoid rule is for a backward scheme on a PDE without a `hamiltonian`. Use euler.")
+    return rule
+
+
+def default_network(pde: PDE, method: str | None) -> MLP:
+    """The backward schemes differentiate their networks, and so need smooth ones."""
+    return MLP(activation="relu" if (method or _able(pde)[0][0]) == "deep-bsde" else "tanh")
+
+
+def _resolved_network(equation: Equation, network: Any) -> MLP:
+    if not plain_mlp(network):
+        raise ValueError("A PDE needs an sd.MLP with hidden layers. Only hidden, activation and lipschitz may be set.")
+    units = max(equation.dim + 10 + equation.dim % 2, 32)
+    return cast(MLP, replace(network, hidden=network.hidden or (units, units), window=0.0))
+
+
+class Solve(Method[Solution]):
+    problem: PDE
+
+    def __init__(self, pde: PDE, network: Any, asked: dict[str, Any], saved: Solution | None = None) -> None:
+        """`asked` has each of `ASKED`, with None for the default."""
+        self.problem, self.equation, asked = pde, Equation(pde), with_saved(asked, saved)
+        method = _checked_method(self.equation, asked["method"])
+        self.small = method != "deep-bsde"
+        defaults = BACKWARD_DEFAULTS if self.small else SHOOTING_DEFAULTS
+        asked |= {name: value for name, value in defaults.items() if asked[name] is None}
+        default = MLP(**saved.networks[0].network.chosen()) if saved else default_network(pde, method)
+        plain = _resolved_network(self.equation, as_network(network, default))
+        self.network = SlopedMLP(**plain.chosen()) if method == "dbdp2" else plain
+        self.settings = {
+            "method": method,
+            "iterations": checks.whole("iterations", asked["iterations"], 1, limits.ITERATIONS),
+            "batch_size": checks.whole("batch_size", asked["batch_size"], 1, limits.PATHS),
+            "learning_rate": checks.number("learning_rate", asked["learning_rate"], 0, strict=True),
+            "seed": checks.whole("seed", asked["seed"], 0),
+            "rule": _checked_quadrature(self.equation, method, asked["rule"]),
+            "dtype": dtype_name(asked["dtype"]),
+            "network": plain.settings(),
+        }
+
+    def describe(self, device: Device) -> dict[str, Any]:
+        return provenance.describe_pde(self.equation)
+
+    def _new_scheme(self) -> Scheme:
+        equation, settings, fitter = self.equation, self.settings, self.fitter
+        if settings["method"] == "deep-bsde":
+            return DeepBsde(equation, fitter, training_paths(equation, SHOOTING_PATHS, fitter), settings["iterations"])
+        paths = training_paths(equation, BACKWARD_PATHS, fitter)
+        if equation.widening is not None:
+            settings["widening"] = equation.widening.tolist()
+        return Backward(equation, settings["method"], settings["rule"], fitter, paths, settings["iterations"])
+
+    def start(self, context: Context, saved: Solution | None) -> None:
+        settings, checkpoint, self.clock = self.settings, saved and saved.checkpoint, context.clock
+        self.fitter = Fitter(context.device, settings["dtype"], settings["batch_size"], settings["seed"], context.poll)
+        self.scheme = self._new_scheme()
+        self.starts, self.first = (
+            [0, *itertools.accumulate(self.scheme.lengths)],
+            self.scheme.first_network(self.network),
+        )
+        self.current = restored(SolveState, checkpoint) if checkpoint else SolveState(carried=self.scheme.carried)
+        self.fit = self._next_fit(self.current, None)
+        self.last: SolveState | None = None
+        if checkpoint:
+            self.fit.stepper.restore(checkpoint["stepper"])
+            self.fit.done = checkpoint["done"]
+
+    def _later(self, state: SolveState) -> Policy:
+        return self.first.with_weights(state.weights[-1]) if len(state.losses) else self.first
+
+    def _next_fit(self, state: SolveState, earlier: Optimiser | None) -> Fit:
+        self.fitter.iteration = self.starts[len(state.losses)]
+        return self.scheme.fit(state, self._later(state), self.settings["learning_rate"], earlier)
+
+    def advance(self) -> Progress | None:
+        fit, state = self.fit, self.current
+        if fit.done < fit.iterations:
+            fit.advance(STRIDE - fit.done % STRIDE)
+            policy = fit.stepper.policy
+            value = float(Feedforward(policy).value(self.equation.start))
+            return Progress(*self.status()[:2], self.clock(), value, 0.0, policy)
+        policy, loss = fit.finish()
+        carried = self.scheme.carried_on(state, policy, self._later(state))
+        ended = SolveState((*state.weights, policy.flat_weights()), (*state.losses, loss), carried)
+        if len(ended.losses) < len(self.scheme.lengths):
+            self.current, self.fit = ended, self._next_fit(ended, fit.stepper.optimiser)
+        else:  # a checkpoint keeps the state before this, which costs next to nothing to redo
+            self.last = ended
+        return None
+
+    @property
+    def done(self) -> bool:
+        return self.last is not None
+
+    def status(self) -> tuple[int, int, str]:
+        return self.fit.first + self.fit.done, self.starts[-1], self.fit.what
+
+    def state(self) -> dict[str, Any]:
+        return vars(self.current) | {"done": self.fit.done, "stepper": self.fit.stepper.state()}
+
+    def result(self, problem: dict[str, Any]) -> Solution:
+        versions, networks = provenance.library_versions(), [self.fit.stepper.policy]
+        return Solution(math.nan, networks, np.zeros(0), problem, self.settings, versions, 0.0, self.problem, False)
+
+    def finish(self, outcome: Solution) -> None:
+        """The networks go in order of time, without that of the terminal condition."""
+        if self.last is None:
+            return
+        steps, start, obstacle = self.equation.steps, self.equation.start, self.problem.obstacle
+        outcome.networks = [outcome.networks[0].with_weights(weights) for weights in self.last.weights[::-1][:steps]]
+        outcome.residuals = np.sqrt(self.last.losses[::-1][:steps])
+        outcome.value = float(Feedforward(outcome.networks[0]).value(start))
+        if obstacle is not None:
+            outcome.value = max(outcome.value, float(np.sum(obstacle(0.0, start))))

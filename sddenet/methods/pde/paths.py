@@ -1,0 +1,68 @@
+"""The paths of a PDE's diffusion, on which its solution is learned."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+from typing import Any
+
+import numpy as np
+
+from sddenet.engine.device import Device
+from sddenet.evaluation.scoring import Simulation, trajectories
+from sddenet.methods.fitting import Fitter
+from sddenet.model.pde import Equation
+from sddenet.model.problem import Problem
+from sddenet.model.sampling import Sampler
+from sddenet.model.traced import Model
+from sddenet.policies.policy import constant_policy
+from sddenet.support.errors import DivergenceError
+
+from .probing import widening
+
+POOL_VALUES, FEWEST_PATHS = 2**26, 256
+
+
+class Forward(Problem):
+    """The training diffusion, as an uncontrolled problem whose objective is the terminal condition."""
+
+    def __init__(self, equation: Equation) -> None:
+        self._equation = equation
+        self.horizon, self.steps, self.state_dim = equation.horizon, equation.steps, equation.dim
+
+    def history(self, t: Any, rng: Any, paths: int) -> Any:
+        return self._equation.start[None, None]
+
+    def drift(self, t: float, x: Any, u: Any) -> Any:
+        return self._equation.drift(t, x.copy())
+
+    def diffusion(self, t: float, x: Any, u: Any) -> Any:
+        return self._equation.sigma(t, x.copy())
+
+    def terminal(self, x: Any) -> Any:
+        return self._equation.number("terminal", x.copy())
+
+
+def forward_paths(equation: Equation, paths: int, seed: int, device: Device, dtype: str) -> Simulation:
+    model = Model(Forward(equation))
+    paths = max(min(paths, POOL_VALUES // (equation.steps * equation.dim)), FEWEST_PATHS)
+    simulated = trajectories(
+        model, constant_policy(model), Sampler(model, seed, "pool", dtype, paired=True), paths, device
+    )
+    if not np.isfinite(simulated.objective).all():
+        raise DivergenceError(
+            f"The paths or the terminal condition of {equation.name} are not finite. "
+            "Check its equations, or use more steps."
+        )
+    return simulated
+
+
+def training_paths(equation: Equation, paths: int, fitter: Fitter) -> Simulation:
+    """With a Hamiltonian, this widens the equation's diffusion, unless the paths would then leave its domain."""
+    draw = functools.partial(forward_paths, equation, seed=fitter.seed, device=fitter.device, dtype=fitter.dtype)
+    if equation.pde.hamiltonian is not None:
+        equation.widening = widening(equation, draw(FEWEST_PATHS).x)
+        with contextlib.suppress(DivergenceError):
+            return draw(paths)
+        equation.widening = None
+    return draw(paths)

@@ -1,0 +1,60 @@
+"""Pilot rollouts. They run in float64 on one CPU thread, so their outcome is the same wherever training then runs."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+
+import numpy as np
+
+from sddenet.engine import new_engine
+from sddenet.engine.base import Recording, Scores
+from sddenet.engine.device import Device
+from sddenet.evaluation.scorer import Scorer
+from sddenet.model.risk import Risk
+from sddenet.model.sampling import Sampler
+from sddenet.model.step import Rule
+from sddenet.model.traced import Model
+from sddenet.policies.policy import Policy, constant_policy
+from sddenet.support.checks import Array
+
+VALUES = 2**17  # states and controls in one pilot, at most
+FEWEST_PATHS, MOST_PATHS, RECORDED_PATHS = 64, 1024, 256
+
+
+class Pilot:
+    def __init__(self, model: Model, seed: int, risk: Risk | None, poll: Callable[[], None] = lambda: None) -> None:
+        self.model, self.seed, self.risk = model, seed, risk
+        self.sampler = Sampler(model, seed, "pilot", "float64", paired=True)
+        affordable = VALUES // (model.steps * (model.n + model.m)) // FEWEST_PATHS * FEWEST_PATHS
+        self.paths, device = int(np.clip(affordable, FEWEST_PATHS, MOST_PATHS)), Device("cpu", "", 1)
+        self.scorer = Scorer(model, self.sampler, self.paths, device, risk, poll=poll)
+        self.engine = new_engine(model, constant_policy(model), device, "float64", self.paths, training=True)
+
+    def _biases(self, flat: Array) -> Array:
+        layout = self.engine.plan.policy.layout
+        return np.asarray(layout.output_column(flat, layout.one))
+
+    def scores(self, control: Array) -> Scores:
+        """Under a constant control, as are `losses`, `loss` and `slope`."""
+        self._biases(self.engine.weights)[...] = control
+        return self.scorer.run(self.engine)
+
+    def losses(self, control: Array) -> Array:
+        return self.scorer.losses(self.scores(control))
+
+    def loss(self, control: Array) -> float:
+        loss = float(self.losses(control).mean())
+        return loss if math.isfinite(loss) else math.inf
+
+    def slope(self, control: Array) -> Array:
+        self._biases(self.engine.weights)[...] = control
+        if self.risk:
+            level = self.risk.level(self.model.sign * self.scores(control).objective)
+            self.engine.set_risk(self.risk.kind, self.risk.slope, level)
+        return self._biases(self.engine.gradient(self.sampler, range(self.paths)).gradient) / self.paths
+
+    def record(self, policy: Policy | Rule) -> Recording:
+        engine = self.scorer.engine(policy)
+        engine.poll = self.scorer.poll
+        return engine.record(self.sampler, range(min(self.paths, RECORDED_PATHS)))

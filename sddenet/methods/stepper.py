@@ -1,0 +1,65 @@
+"""One whole training step: draw paths, roll out, run the adjoint, update the weights."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from sddenet.engine import new_engine
+from sddenet.engine.device import Device
+from sddenet.kernels import layout
+from sddenet.model.risk import Risk
+from sddenet.model.sampling import Sampler
+from sddenet.optimisers.base import NewOptimiser
+from sddenet.policies.lipschitz import projection
+from sddenet.policies.policy import Policy
+from sddenet.support.mpi import ALONE, Ranks
+
+
+class Stepper:
+    """Trains a policy on batches of the `sampler`'s paths, in its precision."""
+
+    def __init__(
+        self, sampler: Sampler, policy: Policy, device: Device, batch: int, new_optimiser: NewOptimiser, *,
+        risk: Risk | None = None, ranks: Ranks = ALONE, poll: Callable[[], None] = lambda: None,
+    ) -> None:  # fmt: skip
+        self.sampler, self.batch, self.risk, self.ranks, self.paths = sampler, batch, risk, ranks, ranks.share(batch)
+        self.engine = new_engine(sampler.model, policy, device, sampler.dtype, max(len(self.paths), 1), training=True)
+        self.engine.poll, self.optimiser = poll, new_optimiser(self.engine)
+        self.level = self.engine.set_risk(risk.kind, risk.slope, 0.0) if risk else self.engine.xp.zeros(1)
+        self._project = projection(policy, self.engine.xp, self.engine.weights)
+        self._project()
+        self.spread = 1.0  # of the cost, which sets the pace of a quantile's level
+
+    @property
+    def policy(self) -> Policy:
+        return self.engine.plan.policy.with_weights(self.engine.to_host(self.engine.weights))
+
+    def state(self) -> dict[str, Any]:
+        """All that changes from step to step, on the host."""
+        own = self.optimiser.state() | {"level": self.level, "spread": self.spread}
+        on_host = {name: value if np.isscalar(value) else self.engine.to_host(value) for name, value in own.items()}
+        return on_host | {"current": self.policy}
+
+    def restore(self, state: dict[str, Any]) -> None:
+        """Into a stepper whose policy differs from the state's `current` one in its weights alone."""
+        self.engine.weights[...] = self.engine.xp.asarray(state["current"].flat_weights())
+        self.level[...], self.spread = self.engine.xp.asarray(state["level"]), state["spread"]
+        self.optimiser.restore(state)
+
+    def step(self, iteration: int, rate: float) -> None:
+        self._sums = self.engine.gradient(self.sampler, self.paths, iteration, self.batch)
+        self.ranks.add(self.engine.to_host, self.engine.xp, *self._sums)
+        self.optimiser.prepare(rate)
+        with np.errstate(all="ignore"):
+            self.engine.repeat(("update", self.spread), self._update) if self.optimiser.repeatable else self._update()
+
+    def _update(self) -> None:
+        xp, (gradient, totals) = self.engine.xp, self._sums
+        good = self.optimiser.step(gradient, 1 / self.batch, totals.sum())
+        self._project()
+        if self.risk:
+            move = self.risk.level_step(xp, totals[layout.WEIGHT] / self.batch, self.spread)
+            self.level += xp.where(good, move, 0.0)

@@ -1,0 +1,128 @@
+"""A problem's parameters: listing them, catching misspelt ones, and building the problem again with others."""
+
+from __future__ import annotations
+
+import copy
+import dataclasses
+import difflib
+import dis
+import inspect
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from functools import cached_property
+from types import CodeType
+from typing import Any, TypeVar, cast
+
+import numpy as np
+
+from sddenet.support import checks
+from sddenet.support.errors import blaming
+
+from .problem import Statement
+
+GENERATED = "__repr__", "__eq__", "__hash__"  # a dataclass's, which read every field
+Stated = TypeVar("Stated", bound=Statement)
+Convert = Callable[[str, Any, Any], Any]  # (a name, its new value, an example of its kind) -> the value to use
+
+
+def _owners(problem: Statement) -> list[Any]:
+    """The user's own classes, from the most general on, and then the instance."""
+    ours = object, Statement, *Statement.__subclasses__()
+    return [*(kind for kind in reversed(type(problem).__mro__) if kind not in ours), problem]
+
+
+def parameters(problem: Statement) -> dict[str, Any]:
+    """A problem's public data: its dataclass fields, and the attributes of it and its classes."""
+    names = [field.name for field in dataclasses.fields(problem)] if dataclasses.is_dataclass(problem) else []
+    for owner in _owners(problem):
+        for name, value in vars(owner).items():
+            if not name.startswith("_") and name not in problem._methods and not hasattr(value, "__get__"):
+                names.append(name)
+    return {name: getattr(problem, name) for name in names}
+
+
+def constructor_arguments(kind: type) -> dict[str, inspect.Parameter]:
+    named = inspect.Parameter.POSITIONAL_OR_KEYWORD, inspect.Parameter.KEYWORD_ONLY
+    return {name: item for name, item in inspect.signature(kind).parameters.items() if item.kind in named}
+
+
+def _same(a: Any, b: Any) -> bool:
+    with suppress(ValueError, TypeError):
+        return a is b or np.array_equal(a, b)
+    return False
+
+
+def _reconstructed(source: Stated, values: dict[str, Any]) -> Stated | None:
+    """A new instance with these constructor arguments changed, or None if the old ones cannot be read off `source`."""
+    kind, names = type(source), constructor_arguments(type(source))
+    if not all(hasattr(source, name) for name in names):
+        return None
+    current = {name: getattr(source, name) for name in names}
+    fresh = kind(**current)
+    if not all(_same(getattr(fresh, name), value) for name, value in current.items()):
+        return None
+    problem = kind(**current | values)
+    for name, value in vars(source).items():  # keep what was set after it was made
+        derived = name in vars(fresh) and (name.startswith("_") or _same(value, vars(fresh)[name]))
+        if not derived and not isinstance(getattr(kind, name, None), cached_property):
+            vars(problem)[name] = value
+    return problem
+
+
+def rebuilt(source: Stated | type[Stated], values: dict[str, Any], convert: Convert = lambda n, v, e: v) -> Stated:
+    """A problem like `source`, an instance or a class, with new values.
+
+    They go through the constructor where it takes them, so that whatever it derives from them follows.
+    """
+    kind = source if isinstance(source, type) else type(source)
+    arguments = constructor_arguments(kind)
+    given = {name: convert(name, values[name], getattr(source, name, None)) for name in values.keys() & arguments}
+    with blaming(kind):
+        built = source(**given) if isinstance(source, type) else _reconstructed(source, given) if given else None
+    problem = built or cast(Stated, copy.copy(source))
+    for name in sorted(values.keys() - (arguments if built else ())):
+        if isinstance(getattr(kind, name, None), property):
+            raise ValueError(f"{kind.__name__} derives {name} from other parameters. Change one of those.")
+        checks.choice("parameter", name, list(dict.fromkeys([*arguments, *parameters(problem), *kind._settings])))
+        object.__setattr__(problem, name, convert(name, values[name], getattr(problem, name, None)))
+        for cached in [key for key in vars(problem) if isinstance(getattr(kind, key, None), cached_property)]:
+            del vars(problem)[cached]
+    return problem
+
+
+def _attributes_read(code: CodeType) -> Iterator[str]:
+    yield from (step.argval for step in dis.get_instructions(code) if step.opname in ("LOAD_ATTR", "LOAD_METHOD"))
+    for inner in code.co_consts:
+        if isinstance(inner, CodeType):
+            yield from _attributes_read(inner)
+
+
+def _code(member: Any) -> CodeType | None:
+    """Of a method or a property, under any decorators."""
+    function = getattr(member, "fget", None) or getattr(member, "func", member)
+    return getattr(inspect.unwrap(function), "__code__", None)
+
+
+def _is_used(name: str, members: dict[str, Any]) -> bool:
+    """Whether one of a problem's methods reads `name`."""
+    codes = [_code(value) for key, value in members.items() if key not in GENERATED and hasattr(value, "__get__")]
+    return any(name in _attributes_read(code) for code in codes if code)
+
+
+def check_spelling(problem: Statement, base: type[Statement]) -> None:
+    """Refuse a near miss of a member that is left at its default, such as `difusion`, if nothing reads it."""
+    own = {name: value for owner in _owners(problem) for name, value in vars(owner).items()}
+    methods, settings = base._methods, base._settings
+    for name, value in own.items():
+        if name.startswith("_") or hasattr(base, name) or name in settings:
+            continue
+        unset = [known for known in (methods if callable(value) else settings) if known not in own]
+        meant = difflib.get_close_matches(name.lower(), unset, n=1, cutoff=0.82)
+        meant += [known for known in ("running", "terminal") if known in unset and name.startswith(known)]
+        if meant and not _is_used(name, own):
+            code = _code(value)
+            place = f"{code.co_filename}, line {code.co_firstlineno}: " if code else ""
+            raise ValueError(
+                f"{place}{type(problem).__name__} defines `{name}` but not `{meant[0]}`. "
+                f"Rename it to `{meant[0]}`, or to `_{name}` if it is something of your own."
+            )

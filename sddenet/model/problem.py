@@ -1,0 +1,84 @@
+"""The base class of control problems."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any, ClassVar, TypeVar
+
+import numpy as np
+
+from sddenet.support.checks import Array
+
+Method = TypeVar("Method", bound=Callable[..., Any])
+
+
+def thread_safe(method: Method) -> Method:
+    """Mark a `history` or `noise` method that changes nothing but its `rng`, so that many threads may feed a GPU."""
+    method.thread_safe = True  # type: ignore[attr-defined]
+    return method
+
+
+class Statement:
+    """What a user subclasses. A direct subclass lists the names of its methods and of its settings."""
+
+    _methods: ClassVar[list[str]]
+    _settings: ClassVar[list[str]]
+
+
+class Problem(Statement):
+    """Optimise E[Σ h·running + terminal] subject to dX = drift dt + diffusion dW, on a fixed grid.
+
+    Write the methods in NumPy, for one path. `t` is a number. `x` and `u` are arrays that also
+    offer their past: `lag`, `memory`, `integral` and `weighted`. Parameters are ordinary
+    attributes or dataclass fields, and `horizon` and `steps` must be among them.
+    """
+
+    _methods = "drift diffusion running terminal history control_history noise constraint observe solution".split()
+    _settings = "horizon steps state_dim control_dim noise_dim maximize history_length control_bounds penalty".split()
+
+    horizon: float
+    steps: int
+    state_dim: int = 1
+    control_dim: int = 1
+    noise_dim: int | None = None  # state_dim
+    maximize: bool = False
+    history_length: float | None = None  # the longest finite lag or window
+    control_bounds: tuple[Any, Any] = (-math.inf, math.inf)
+    penalty: float | None = None  # needed with a constraint
+    state_names: Sequence[str] | None = None
+    control_names: Sequence[str] | None = None
+
+    def drift(self, t: float, x: Any, u: Any) -> Any:
+        """Shape `(state_dim,)`."""
+        return 0.0
+
+    def diffusion(self, t: float, x: Any, u: Any) -> Any:
+        """Shape `(state_dim, noise_dim)`, or a vector or a number for diagonal noise."""
+        return 0.0 if self.noise_dim is None else np.zeros((self.state_dim, self.noise_dim))
+
+    def running(self, t: float, x: Any, u: Any) -> Any:
+        """The cost, or the reward, per unit of time."""
+        return 0.0
+
+    def terminal(self, x: Any) -> Any:
+        """The cost, or the reward, at the horizon."""
+        return 0.0
+
+    def history(self, t: Array, rng: np.random.Generator, paths: int) -> Any:
+        """X at the times `t` ≤ 0, broadcastable to `(paths, len(t), state_dim)`."""
+        return 0.0
+
+    def control_history(self, t: float) -> Any:
+        """The control at one time before 0."""
+        return 0.0
+
+    # Optional, and absent unless a subclass defines them:
+    noise: Any = None  # (rng, paths) -> increments of shape (paths, steps, noise_dim)
+    constraint: Any = None  # (t, x) -> components that should be ≥ 0
+    observe: Any = None  # (t, x, u) -> what a policy may read
+    solution: Any = None  # (t, x, u) -> a known policy's control
+
+
+class Recursion(Problem):
+    """For the local methods: `drift` and `running` get the step's noise as a last argument, in place of `diffusion`."""

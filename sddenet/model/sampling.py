@@ -1,0 +1,195 @@
+"""Which paths are drawn. A path depends on the seed, the purpose and its own number, and on nothing else.
+
+The kernel makes Brownian noise from a key. Histories and a problem's own noise are drawn here, in
+blocks that are keyed likewise.
+"""
+
+from __future__ import annotations
+
+import hashlib
+import struct
+import threading
+from collections.abc import Callable, Iterator
+from concurrent.futures import Executor, Future
+from contextlib import contextmanager, nullcontext
+from functools import partial
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from sddenet.support import checks
+from sddenet.support.checks import Array
+from sddenet.support.errors import blaming
+
+from .traced import Model
+
+BLOCK_VALUES = 2**17  # numbers in a block: enough to make the cost of a call vanish
+Draw = Callable[[np.random.Generator, int], Array]
+_drawing = threading.RLock()
+
+
+def _digest(*key: Any) -> bytes:
+    return hashlib.blake2b(repr(key).encode(), digest_size=16).digest()
+
+
+def generator(*key: Any) -> np.random.Generator:
+    return np.random.Generator(np.random.SFC64(int.from_bytes(_digest(*key), "little")))
+
+
+class Draws(NamedTuple):
+    """The random inputs of `count` consecutive paths."""
+
+    key: tuple[int, int]
+    first: int
+    count: int  # type: ignore[assignment]
+    paired: bool
+    history: Array  # (1 or one per path or pair, points, state_dim)
+    noise: Array | None  # (count, steps, noise_dim), or None for Brownian increments
+
+
+def shaped_history(name: str, value: Any, paths: int, points: int, n: int) -> Array:
+    """As `(paths or 1, points, n)`. NumPy's broadcasting comes first; then axes left out."""
+    array = checks.real_array(name, value)
+    readings = [array]
+    if n == 1:
+        readings.append(array[..., None])
+    if array.shape == (paths, n) or (n == 1 and array.shape == (paths,)):
+        readings.append(array.reshape(paths, 1, n))
+    for reading in readings:
+        shape = (1,) * (3 - reading.ndim) + reading.shape
+        if len(shape) == 3 and all(size in (1, full) for size, full in zip(shape, (paths, points, n), strict=True)):
+            return np.broadcast_to(reading, (shape[0], points, n))
+    raise ValueError(
+        f"{name} has shape {array.shape}, and must broadcast to (paths, times, state_dim) = ({paths}, {points}, {n}). "
+        "To resample stored paths, use data[rng.integers(len(data), size=paths)]."
+    )
+
+
+def shaped_noise(name: str, value: Any, paths: int, model: Model) -> Array:
+    array, shape = checks.real_array(name, value), (paths, model.steps, model.noises)
+    if array.shape != shape and not (model.noises == 1 and array.shape == shape[:2]):
+        raise ValueError(f"{name} has shape {array.shape}, and must be (paths, steps, noise_dim) = {shape}.")
+    return array.reshape(shape)
+
+
+class Prefetch(NamedTuple):
+    """How an engine that is faster than NumPy gets its blocks: drawn ahead on other threads, and sent to it there."""
+
+    xp: Any
+    send: Callable[[Array], Any]
+    one_thread: Executor
+    all_threads: Executor  # for methods that are marked as thread-safe
+    ahead: int  # blocks, at most
+
+
+class _Blocks:
+    """An endless numbered sequence of draws, of which only the latest block and those to come are kept."""
+
+    def __init__(self, method: Any, draw: Draw, shape: tuple[int, int], key: Any, dtype: Any) -> None:
+        self.draw, self.key, self.dtype, self.safe = draw, key, dtype, getattr(method, "thread_safe", False)
+        self.size = 2 ** int(np.clip(np.log2(BLOCK_VALUES / (shape[0] * shape[1])), 4, 11))
+        while self.size in shape:  # so that a result's axes cannot be mistaken for each other
+            self.size += 1
+        self.latest: tuple[int, Array] | None = None
+        self.sent: dict[int, Future[Any]] = {}
+        self.used = 0
+
+    def _drawn(self, index: int) -> Array:
+        return np.ascontiguousarray(self.draw(generator(*self.key, index), self.size), self.dtype)
+
+    def _sent(self, index: int, prefetch: Prefetch) -> Any:
+        return prefetch.send(self._drawn(index))
+
+    def _block(self, index: int) -> Array:
+        if self.latest is None or self.latest[0] != index:
+            self.latest = index, self._drawn(index)
+        return self.latest[1]
+
+    def _prefetched(self, blocks: range, prefetch: Prefetch) -> list[Any]:
+        """The lead grows with use, so that a short job wastes little."""
+        if any(index not in self.sent for index in blocks) or min(self.sent) != blocks.start:
+            pool = prefetch.all_threads if self.safe else prefetch.one_thread
+            wanted = range(blocks.start, blocks.stop + min(self.used, max(prefetch.ahead, len(blocks))))
+            self.used, before = self.used + len(blocks), self.sent
+            self.sent = {
+                index: before.pop(index) if index in before else pool.submit(self._sent, index, prefetch)
+                for index in wanted
+            }
+            for unwanted in before.values():
+                unwanted.cancel()
+        return [self.sent[index].result() for index in blocks]
+
+    def take(self, start: int, count: int, prefetch: Prefetch | None) -> Any:
+        blocks = range(start // self.size, (start + count - 1) // self.size + 1)
+        whole = self._prefetched(blocks, prefetch) if prefetch else map(self._block, blocks)
+        parts = [
+            block[max(start - index * self.size, 0) : start + count - index * self.size]
+            for index, block in zip(blocks, whole, strict=True)
+        ]
+        return parts[0] if len(parts) == 1 else (prefetch.xp if prefetch else np).concatenate(parts)
+
+
+@contextmanager
+def _calling(method: Any) -> Iterator[None]:
+    """Unless it is marked as thread-safe, a method may keep state, and so runs on one thread at a time."""
+    with nullcontext() if getattr(method, "thread_safe", False) else _drawing, blaming(method):
+        yield
+
+
+def _draw_history(model: Model, rng: np.random.Generator, paths: int) -> Array:
+    method, times = model.problem.history, np.arange(-model.history_steps, 1) * model.h
+    with _calling(method):
+        return shaped_history("the history", method(times, rng, paths), paths, len(times), model.n)
+
+
+def _draw_noise(model: Model, rng: np.random.Generator, paths: int) -> Array:
+    with _calling(model.problem.noise):
+        return shaped_noise("the noise", model.problem.noise(rng, paths), paths, model)
+
+
+def fixed_history(model: Model) -> Array | None:
+    """The history that all paths share, or None if it is random."""
+    rng, paths = generator("probe"), next(p for p in (5, 6, 7) if p not in (model.n, model.history_steps + 1))
+    history = _draw_history(model, rng, paths)
+    if rng.random() == generator("probe").random() and np.all(history == history[0]):
+        return history[:1]
+    if len(history) == 1:
+        with blaming(model.problem.history):
+            raise ValueError("it draws one history for all paths. Draw one for each, with `paths` as the first axis.")
+    return None
+
+
+class Sampler:
+    """The paths for one seed and purpose. Given `history` or `noise` arrays take the place of draws."""
+
+    def __init__(
+        self, model: Model, seed: int, purpose: str, dtype: Any, *,
+        paired: bool = False, history: Array | None = None, noise: Array | None = None,
+    ) -> None:  # fmt: skip
+        self.model, self.key, self.dtype = model, (seed, purpose), dtype
+        self.paired = paired and model.problem.noise is None and noise is None
+        history = fixed_history(model) if history is None else history
+        self.history = None if history is None else np.ascontiguousarray(history, dtype)
+        self.noise = noise
+        problem, shapes = model.problem, ((model.history_steps + 1, model.n), (model.steps, model.noises))
+        self._histories = _Blocks(
+            problem.history, partial(_draw_history, model), shapes[0], (*self.key, "history"), dtype
+        )
+        self._noises = _Blocks(problem.noise, partial(_draw_noise, model), shapes[1], (*self.key, "noise"), dtype)
+
+    def draws(
+        self, first: int, count: int, iteration: int = 0, batch: int = 0, prefetch: Prefetch | None = None
+    ) -> Draws:
+        """Paths `first` to `first + count` of an iteration, in a run of `batch` paths for each."""
+        shift, history, noise = int(self.paired), self.history, self.noise
+        if history is None:
+            start = iteration * ((batch + shift) >> shift) + (first >> shift)
+            history = self._histories.take(start, (count + shift) >> shift, prefetch)
+        elif len(history) > 1:
+            history = history[first : first + count]
+        if noise is not None:
+            noise = np.ascontiguousarray(noise[first : first + count], self.dtype)
+        elif self.model.problem.noise is not None:
+            noise = self._noises.take(iteration * batch + first, count, prefetch)
+        key = struct.unpack("<II8x", _digest(*self.key, iteration))
+        return Draws(key, first, count, self.paired, history, noise)

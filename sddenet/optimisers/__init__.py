@@ -1,0 +1,1 @@
+"""From gradients to weights: Adam, SOAP and the schedule of learning rates."""

@@ -1,0 +1,68 @@
+"""How long to train, and at what learning rate.
+
+The default recipe trains in rounds, each with twice the paths of the last, a warm-up and a cosine
+decay. Each round ends on a finished policy, and the run stops once a round brings almost nothing.
+"""
+
+from __future__ import annotations
+
+import bisect
+import itertools
+import math
+from dataclasses import dataclass
+from functools import cached_property
+
+FIRST_ROUND = 250
+ROUNDS = 7
+LONGEST_ROUND = 2000
+PEAK_RATE = 0.02  # of the first round; it falls with the fourth root of a round's length
+# Another round is run if it promises this share of the spread of the paths' costs, times the
+# square root of its effort over the first round's: a costly round has to earn more.
+WORTHWHILE = 1.5e-4
+
+
+@dataclass(frozen=True)
+class Schedule:
+    iterations: int | None  # None leaves it to the gains
+    peak: float
+    steps: tuple[tuple[int, float], ...] = ()  # a preset's constant rates, each from its iteration on
+
+    @cached_property
+    def ends(self) -> list[int]:
+        """The iteration at which each round ends."""
+        total = self.iterations
+        if total is None:
+            return list(itertools.accumulate(min(FIRST_ROUND * 2**i, LONGEST_ROUND) for i in range(ROUNDS)))
+        if self.steps:
+            return [total]
+        return [end for end in (total // 16, total // 4) if end >= FIRST_ROUND // 2] + [total]
+
+    def round_at(self, iteration: int) -> range:
+        """The round of that iteration, or at the very end, the last."""
+        ends = self.ends
+        index = min(bisect.bisect(ends, iteration), len(ends) - 1)
+        return range(ends[index - 1] if index else 0, ends[index])
+
+    def batch_factor(self, span: range) -> int:
+        """Once rounds stop getting longer, their batches double instead. That costs less per path,
+        and keeps clipping from hiding the tails of a heavy-tailed problem."""
+        return 1 if self.iterations else FIRST_ROUND * 2 ** self.ends.index(span.stop) // len(span)
+
+    def rate(self, iteration: int, span: range) -> float:
+        if self.steps:
+            return next(rate for start, rate in reversed(self.steps) if iteration >= start)
+        peak = self.peak * float(FIRST_ROUND / max(len(span), FIRST_ROUND)) ** 0.25
+        return peak * cosine_rate(iteration - span.start, len(span))
+
+    def check_every(self, span: range) -> int:
+        """Iterations between points of the training curve."""
+        return max(len(span) // 200, 100) if self.steps else max(min(len(span) // 10, 500), len(span) // 200, 25)
+
+
+def worthwhile(gain: float, spread: float, effort: int) -> bool:
+    return gain > WORTHWHILE * spread * math.sqrt(effort / FIRST_ROUND)
+
+
+def cosine_rate(done: int, length: int) -> float:
+    """The share of the peak rate: a short warm-up, then a cosine decay."""
+    return min((done + 1) / min(0.1 * length, 100), 1.0) * (1 + math.cos(math.pi * done / length)) / 2

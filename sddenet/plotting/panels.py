@@ -1,0 +1,165 @@
+"""The panels that figures are made of. Each draws on one pair of axes.
+
+Names come from users, so no text is read as a formula.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+from matplotlib.axes import Axes
+from matplotlib.lines import Line2D
+from matplotlib.ticker import MaxNLocator
+
+from sddenet.results.result import Result
+from sddenet.results.solution import Solution
+from sddenet.results.sweep import Sweep, error_bar
+from sddenet.support.text import label, shown
+
+Groups = Mapping[str, Sequence[Result]]  # runs that share a label and a colour
+GAP = "gap to the reference (%)"
+LEGEND_ENTRIES = 12
+
+
+def _name(axes: Axes, x: str, y: str, entries: Mapping[str, Any] | None = None) -> None:
+    axes.set_xlabel(x, parse_math=False)
+    axes.set_ylabel(y, parse_math=False)
+    axes.grid(alpha=0.25)
+    axes.spines[["top", "right"]].set_visible(False)
+    if entries:
+        kept = list(entries)[:LEGEND_ENTRIES]
+        title = f"first {len(kept)} of {len(entries)}" if len(kept) < len(entries) else None
+        for text in axes.legend([entries[name] for name in kept], kept, fontsize="small", title=title).get_texts():
+            text.set_parse_math(False)
+
+
+def _objective_name(settings: Sequence[dict[str, Any]]) -> str:
+    risks = {entry.get("risk", "mean") for entry in settings}
+    return f"objective ({risks.pop()})" if len(risks) == 1 and risks != {"mean"} else "objective"
+
+
+def training_curves(axes: Axes, groups: Groups, x: str, gap: bool) -> None:
+    """The objective on each run's validation paths, or its gap to the reference policy there."""
+    entries = {}
+    drawn: list[float] = []
+    for index, (name, results) in enumerate(groups.items()):
+        for result in results:
+            values, reference = result.curve["objective"], result.curve_reference
+            if gap and not reference:
+                continue
+            if gap and reference:
+                values = 100 * (values - reference) / abs(reference) * (-1 if result.problem["maximize"] else 1)
+            elif reference is not None:
+                entries["reference"] = axes.axhline(reference, color="0.3", linestyle=":", linewidth=1)
+            marker = "" if result.residuals is None else "o"  # Hybrid-Now has a point for its guide and each pass
+            entries[name] = axes.plot(result.curve[x], values, color=f"C{index}", linewidth=1.1, marker=marker)[0]
+            drawn.extend(values[np.isfinite(values)])
+    if gap:
+        axes.set_yscale("symlog", linthresh=0.01, linscale=0.5)
+        axes.yaxis.set_major_formatter("{x:g}")
+        axes.autoscale_view()
+    elif drawn and 0 < 30 * min(drawn) < max(drawn):
+        axes.set_yscale("log")
+    axes.xaxis.set_major_locator(MaxNLocator(5, integer=x == "iteration"))
+    objective = _objective_name([result.settings for results in groups.values() for result in results])
+    _name(axes, x, GAP if gap else f"validation {objective}", None if gap else entries)
+
+
+def _over_time(result: Result, key: str, component: int) -> tuple[Any, dict[str, Any]]:
+    """Values at every time of the grid, and how to join them: a control holds over its step."""
+    values = result.samples[key][:, :, component]
+    if key.endswith("x"):
+        return values, {}
+    return np.hstack([values, values[:, -1:]]), {"drawstyle": "steps-post"}
+
+
+def sample_paths(axes: Axes, result: Result, signal: str, component: int, name: str, paths: int, legend: bool) -> None:
+    styles: dict[str, dict[str, Any]] = {signal: {"linewidth": 1.1}}
+    entries = {}
+    if f"reference_{signal}" in result.samples:
+        styles = {f"reference_{signal}": {"linewidth": 3, "alpha": 0.3}, **styles}
+        entries = {
+            text: Line2D([], [], color="0.2", **styles[key])
+            for text, key in zip(("reference", "trained"), styles, strict=True)
+        }
+    for key, style in styles.items():
+        values, joining = _over_time(result, key, component)
+        for index, path in enumerate(values[:paths]):
+            axes.plot(result.samples["t"], path, color=f"C{index}", **style, **joining)
+    _name(axes, "time", name, entries if legend else None)
+
+
+def quantile_fan(axes: Axes, result: Result, signal: str, component: int, name: str, legend: bool) -> None:
+    t, (values, joining) = result.samples["t"], _over_time(result, signal, component)
+    entries: dict[str, Any] = {"median": axes.plot(t, np.median(values, axis=0), color="C0", **joining)[0]}
+    for tail, alpha in (25, 0.35), (5, 0.15):
+        low, high = np.percentile(values, [tail, 100 - tail], axis=0)
+        band = axes.fill_between(t, low, high, step="post" if joining else None, color="C0", alpha=alpha, linewidth=0)
+        entries[f"{tail} to {100 - tail}%"] = band
+    if f"reference_{signal}" in result.samples:
+        median = np.median(_over_time(result, f"reference_{signal}", component)[0], axis=0)
+        entries["reference's median"] = axes.plot(t, median, ":", color="0.2", **joining)[0]
+    _name(axes, "time", name, entries if legend else None)
+
+
+def distribution(axes: Axes, result: Result) -> None:
+    values, entries = result.samples["objective"], {}
+    middle, extent = np.median(values), np.ptp(values)
+    half = max(1e-6 * abs(middle), 1e-12)  # without noise, all paths agree up to rounding
+    axes.hist(values, 50, range=None if extent > half else (middle - half, middle + half), color="C0", alpha=0.6)
+    if result.test:
+        entries[result.test.risk] = axes.axvline(result.test.mean, color="0.2")
+    _name(axes, "objective of a path", "paths", entries)
+
+
+def swept_value(axes: Axes, sweep: Sweep, x: str, measure: str) -> None:
+    """One line for each combination of the grid's other values."""
+    values, factor = sweep.grid[x], 100 if measure == "gap" else 1
+    numeric = all(type(value) in (int, float) and np.isfinite(value) for value in values)
+    lines: dict[str, list[tuple[float, float, float]]] = {}
+    for row in sweep.rows():
+        line = lines.setdefault(label({name: value for name, value in row["values"].items() if name != x}), [])
+        place = row["values"][x] if numeric else values.index(row["values"][x])
+        known = row[measure] is not None
+        line.append(
+            (place, factor * row[measure], factor * error_bar(row, measure)) if known else (place, np.nan, np.nan)
+        )
+    entries = {}
+    for name, line in lines.items():
+        places, means, errors = np.array(sorted(line)).T
+        entries[name] = axes.errorbar(places, means, errors, fmt="o-" if numeric else "o", markersize=4, capsize=3)
+    if not numeric:
+        axes.set_xticks(range(len(values)), [shown(value) for value in values], parse_math=False)
+        axes.set_xlim(-0.5, len(values) - 0.5)
+    elif 0 < 30 * min(values) < max(values):
+        axes.set_xscale("log")
+    objective = _objective_name([point["settings"] for point in sweep.points])
+    _name(axes, x, GAP if measure == "gap" else objective, entries if measure != "gap" and "" not in entries else None)
+
+
+def solution_slices(axes: Axes, solution: Solution, slope: bool) -> None:
+    """The network along the first axis, at three times, over the range that the paths cover then."""
+    facts, network, lines = solution.problem, solution.networks[0], {}
+    for k in sorted({facts["steps"] * share // 10 for share in (3, 6, 9)}):
+        share = k / facts["steps"]
+        centre = np.add(facts["start"], share * (network.inputs.centre - facts["start"]))
+        points = centre + np.outer(
+            np.linspace(-2, 2, 101) * share**0.5 / network.inputs.inverse_scale[0], np.eye(len(centre))[0]
+        )
+        at, _ = solution.network_at(share * facts["horizon"], points)
+        values = at.gradient(points)[:, 0] if slope else at.value(points)
+        (lines[f"t = {share * facts['horizon']:.3g}"],) = axes.plot(points[:, 0], values)
+    _name(axes, "x1", "∂u/∂x1" if slope else "value of going on" if facts["obstacle"] else "u", lines)
+
+
+def sample_values(axes: Axes, result: Result, paths: int) -> None:
+    axes.plot(result.samples["t"][:-1], result.samples["value"][:paths].T, linewidth=1.1)
+    _name(axes, "time", "value still to come")
+
+
+def residuals(axes: Axes, values: Any, horizon: float) -> None:
+    axes.plot(np.arange(len(values)) / len(values) * horizon, values)
+    axes.set_ylim(bottom=0)
+    _name(axes, "time", "root mean square residual")

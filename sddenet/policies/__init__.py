@@ -1,0 +1,1 @@
+"""Networks, their scaling, and the policies and controllers that are made of them."""

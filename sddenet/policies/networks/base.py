@@ -1,0 +1,101 @@
+"""The interface of a network. Nothing outside this package asks which kind one is."""
+
+from __future__ import annotations
+
+import dataclasses
+import math
+from dataclasses import dataclass
+from typing import Any, ClassVar
+
+from sddenet.model.traced import Model
+from sddenet.support import checks
+from sddenet.support.checks import Array
+
+from .layout import Cell, Layout, Matrix
+
+INPUTS = ("observed", "state", "noise")
+OUTPUTS = ("smooth", "relu")
+
+
+@dataclass(frozen=True)
+class Network:
+    """What all networks share. A size left as None is chosen from the problem.
+
+    inputs  "observed": the problem's `observe`, or by default x and its delay terms.
+            "state": x alone. "noise": the history, then the sum of the noise; an open loop.
+    output  "smooth": softplus or sigmoid at the bounds. "relu": the paper's map for one bound.
+    bounds  A (low, high) for the outputs that is tighter than the problem's.
+    plain   As in the paper: raw inputs and outputs, no linear path from one to the other, Glorot
+            weights throughout, and a recurrent state that starts from the oldest x.
+    """
+
+    hidden: Any = None
+    _: dataclasses.KW_ONLY
+    inputs: str = "observed"
+    output: str = "smooth"
+    bounds: tuple[float, float] | None = None
+    plain: bool = False
+    kind: ClassVar[str]  # its name in commands and files
+    kernels: ClassVar[str]  # the module with its `forward` and `adjoint`, as `kernels.networks` describes them
+    family: ClassVar[str]  # "recurrent" or "feedforward", for presets
+    with_slopes: ClassVar[bool] = False  # whether its outputs are one value and then that value's gradient
+
+    def __post_init__(self) -> None:
+        checks.choice("inputs", self.inputs, INPUTS)
+        checks.choice("output", self.output, OUTPUTS)
+        if not isinstance(self.plain, bool):
+            raise TypeError(f"plain must be True or False, not {self.plain!r}.")
+        if self.bounds is not None:
+            bounds = checks.real_array("bounds", self.bounds)
+            if bounds.shape != (2,) or bounds[0] >= bounds[1]:
+                raise ValueError(f"bounds must be (low, high) with low < high, not {self.bounds!r}.")
+            object.__setattr__(self, "bounds", tuple(bounds.tolist()))
+
+    def resolved(self, model: Model, own_terms: bool, random_history: bool) -> tuple[Network, int]:
+        """The network with its sizes filled in, and the number of steps of history that it reads.
+
+        With `own_terms`, its observation holds every delay term of the problem.
+        """
+        raise NotImplementedError
+
+    def cell(self, inputs: int, window: int) -> Cell:
+        """Its rows and matrices. `inputs` counts the time and the one, and `window` the values in the history read."""
+        raise NotImplementedError
+
+    def step(self, weights: dict[str, Array], carry: Array, memory: Array, inputs: Array) -> tuple[Array, Array, Array]:
+        """The cell in NumPy, for one path: its output, carry and memory. The caller moves a window on."""
+        raise NotImplementedError
+
+    def seeded(self, state_dim: int) -> int:
+        """Units whose state starts from the oldest x."""
+        return 0
+
+    @property
+    def activation_code(self) -> int:
+        return 0
+
+    @property
+    def slope_bound(self) -> float | None:
+        """The Lipschitz bound that training keeps it within."""
+        return None
+
+    def layout(self, observed: int, window: int, controls: int) -> Layout:
+        """The output layer reads the cell's output and, unless the network is plain, its inputs too."""
+        cell = self.cell(observed + 2, window)
+        one = cell.carry + observed + 1
+        source = one if self.plain and cell.matrices else cell.carry - cell.window
+        rows, target = 1 if self.with_slopes else controls, sum(matrix.rows for matrix in cell.matrices)
+        return Layout(cell, observed, Matrix("output", rows, one + 1 + cell.hidden - source, source, target, 1, False))
+
+    def chosen(self) -> dict[str, Any]:
+        """The settings that are not at their defaults."""
+        blank = type(self)().settings()
+        return {name: value for name, value in self.settings().items() if value != blank[name]}
+
+    def settings(self) -> dict[str, Any]:
+        return {"kind": self.kind, **dataclasses.asdict(self)}
+
+
+def default_units(model: Model) -> int:
+    """16, and 16 more for every 16 states and controls beyond 4."""
+    return 16 * math.ceil((model.n + model.m + 12) / 16)

@@ -1,0 +1,168 @@
+"""A network with its weights, and with everything else that it takes to compute a control."""
+
+from __future__ import annotations
+
+import dataclasses
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from sddenet.model.traced import Model
+from sddenet.support import limits
+from sddenet.support.checks import Array
+from sddenet.tracing.graph import Graph, Node
+from sddenet.tracing.terms import STATE, Term, unique
+
+from .networks import MLP
+from .networks.base import Network
+from .networks.layout import Layout
+from .scaling import OutputMap, Standardiser
+
+if TYPE_CHECKING:
+    from sddenet.model.problem import Problem
+
+    from .controller import Controller
+
+
+@dataclass(eq=False)
+class Policy:
+    """A network that reads the standardised observation, the step's entry of `clock`, and a one."""
+
+    network: Network  # with every size filled in
+    horizon: float
+    steps: int
+    state_dim: int
+    noise_dim: int
+    history_steps: int
+    past_controls: Array  # (steps before time 0, control_dim)
+    terms: list[Term] | None  # the observation, or None if the problem's `observe` or the noise is
+    windowed: int  # how many of the observed values enter an MLP's window
+    clock: Array  # (warm + steps,)
+    inputs: Standardiser
+    outputs: OutputMap
+    weights: dict[str, Array] = field(default_factory=dict)
+    problem: Problem | None = None  # only for its `observe`
+
+    @property
+    def control_dim(self) -> int:
+        return len(self.outputs.maps)
+
+    @property
+    def warm(self) -> int:
+        """Steps of the history that the network reads."""
+        return len(self.clock) - self.steps
+
+    @property
+    def parameter_count(self) -> int:
+        return self.layout.size
+
+    @cached_property
+    def layout(self) -> Layout:
+        return self.network.layout(len(self.inputs), self.warm * self.windowed, self.control_dim)
+
+    def weights_at(self, k: int) -> dict[str, Array]:
+        return self.weights
+
+    def flat_weights(self) -> Array:
+        return np.concatenate([self.weights[matrix.name].ravel() for matrix in self.layout.matrices])
+
+    def fields(self) -> dict[str, Any]:
+        return {entry.name: getattr(self, entry.name) for entry in dataclasses.fields(Policy)}
+
+    def with_weights(self, flat: Array) -> Policy:
+        return dataclasses.replace(self, weights=self.layout.split(np.array(flat, dtype=float)))
+
+    def with_outputs(self, **changes: Array) -> Policy:
+        return dataclasses.replace(self, outputs=dataclasses.replace(self.outputs, **changes))
+
+    def observation(self, model: Model) -> Graph:
+        """What the policy reads, on a problem that must have its grid and dimensions."""
+        pairs = {
+            "steps": (self.steps, model.steps),
+            "horizon": (self.horizon, model.horizon),
+            "state_dim": (self.state_dim, model.n),
+            "control_dim": (self.control_dim, model.m),
+            "noise_dim": (self.noise_dim if self.network.inputs == "noise" else model.noises, model.noises),
+        }
+        for name, (own, other) in pairs.items():
+            if not math.isclose(own, other, rel_tol=1e-12):
+                raise ValueError(
+                    f"The policy was trained with {name} = {own:g}, and {model.name} has {other:g}. "
+                    "Train one for this problem."
+                )
+        graph = _observation(model, self.network, self.terms)
+        if graph.size != len(self.inputs):
+            raise ValueError(
+                f"The policy reads {len(self.inputs)} values, and {model.name}.observe gives {graph.size}."
+            )
+        return graph
+
+    def controller(self, *, observations: bool = False) -> Controller:
+        """The policy as a live controller, in NumPy alone."""
+        from .controller import Controller
+
+        return Controller(self, observations)
+
+    def __repr__(self) -> str:
+        return f"<Policy {self.network!r}, {self.parameter_count:,} parameters>"
+
+
+def _observation(model: Model, network: Network, terms: list[Term] | None) -> Graph:
+    if network.inputs == "noise":
+        return Graph([Node("input", model.n + model.noises, (), "open_loop")], "The observation")
+    if terms is not None:
+        return Graph([Node("term", model.term_size(t), (), t) for t in terms], "The observation")
+    if model.observe is None:
+        raise ValueError(f"The policy was trained on a problem's own `observe`, and {model.name} has none.")
+    return model.observe
+
+
+def _default_terms(model: Model) -> tuple[list[Term], int]:
+    """x, the previous control if the problem reads past controls, and the problem's delay terms."""
+    if any(term.signal == "u" for term in model.terms):
+        return unique([STATE, Term("u", "lag", 1), *model.terms]), model.n + model.m
+    return model.terms, model.n
+
+
+def _unweighted(
+    model: Model, network: Network, terms: list[Term] | None, windowed: int, clock: Array, outputs: OutputMap
+) -> Policy:
+    """A policy on raw inputs, as yet without weights."""
+    observed = _observation(model, network, terms).size
+    grid = model.horizon, model.steps, model.n, model.noises, model.history_steps
+    inputs, past = Standardiser(np.zeros(observed), np.ones(observed)), model.past_controls(model.control_steps)
+    problem = model.problem if terms is None else None
+    return Policy(network, *grid, past, terms, windowed or observed, clock, inputs, outputs, problem=problem)
+
+
+def new_policy(model: Model, network: Network, random_history: bool, rng: np.random.Generator) -> Policy:
+    """A policy with Glorot weights and zero biases, which reads raw inputs and maps its outputs on a scale of one."""
+    own_terms = network.inputs == "observed" and model.observe is None
+    terms, windowed = _default_terms(model) if own_terms else ([STATE] if network.inputs == "state" else None, 0)
+    network, warm = network.resolved(model, own_terms, random_history)
+    k = np.arange(-warm, model.steps)
+    standard_time = (np.maximum(k, 0) / model.steps - 0.5) * 12**0.5 + np.minimum(k, 0) / max(warm, 1)
+    low, high = (model.low, model.high) if network.bounds is None else np.clip([model.low, model.high], *network.bounds)
+    outputs = OutputMap.within(low, high, network.output)
+    policy = _unweighted(model, network, terms, windowed, k * model.h if network.plain else standard_time, outputs)
+    layout = policy.layout
+    limits.require_memory(64 * layout.size, f"A network of {layout.size:,} weights", "Use a smaller one.")
+    for matrix in layout.matrices:
+        weighted = ~np.isin(matrix.source + np.arange(matrix.cols), [layout.one, *layout.cell.ones])
+        bound = math.sqrt(6 / (matrix.rows // matrix.gates + weighted.sum()))
+        drawn = rng.uniform(-bound, bound, (matrix.rows, matrix.cols)) * weighted
+        policy.weights[matrix.name] = 0 * drawn if matrix is layout.output and not network.plain else drawn
+    return policy
+
+
+def constant_policy(model: Model, control: Any = 0.0, terms: Sequence[Term] = ()) -> Policy:
+    """The same control at all times: an output layer with biases alone. It observes the `terms`, to no effect."""
+    outputs = OutputMap.clipping(model.low, model.high)
+    policy = _unweighted(model, MLP((), 0.0), list(terms), 0, np.zeros(model.steps), outputs)
+    weights = np.zeros(policy.parameter_count)
+    policy.layout.output_column(weights, policy.layout.one)[...] = control
+    return policy.with_weights(weights)

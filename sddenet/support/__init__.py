@@ -1,0 +1,1 @@
+"""What any part may need: checks, errors, text, files, signals, ranks and the progress bar."""

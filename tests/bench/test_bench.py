@@ -1,0 +1,117 @@
+"""The benchmark's rivals do the same work as sddenet, and its harness reports what happened."""
+
+import itertools
+import re
+import sys
+
+import h5py
+import numpy as np
+import pytest
+
+from bench.device import checks, gpu
+from bench.harness import parity
+from bench.harness.cases import PAPER, Case
+from bench.harness.race import Track
+from bench.rivals import rival_class
+from bench.rivals.ours import Ours
+from bench.speed import steps
+from sddenet.model.sampling import Sampler
+
+pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="The benchmark runs on Linux.")
+
+
+@pytest.fixture(params=["jax", "torch"])
+def framework(request):
+    pytest.importorskip(request.param)
+    return rival_class(request.param)
+
+
+@pytest.mark.parametrize("name", [*PAPER, "markowitz-lstm"])
+def test_framework_gives_our_loss_and_gradient(framework, name):
+    case = Case(name, 9, "float64").small()
+    inputs = parity.inputs(case)
+    parity.require_same(name, framework(case).gradient(*inputs), Ours(case).gradient(*inputs), case.dtype)
+
+
+@pytest.mark.parametrize("name", PAPER[1::2])
+def test_framework_draws_from_our_distribution(framework, name):
+    case = Case(name, 20_000, "float64").small()
+    model, _ = case.build()
+    history, noise = (np.asarray(array) for array in framework(case).sample(0))
+    ours = Sampler(model, 0, "test", float).draws(0, case.batch).history
+    # The bounds are at least five standard errors of a difference at this batch.
+    assert np.all(np.abs(history.mean(1) - ours.mean(0)) < 0.06 * ours.std(0))
+    np.testing.assert_allclose(history.std(1), ours.std(0), rtol=0.06)
+    np.testing.assert_allclose(noise.std(1), model.h**0.5, rtol=0.03)
+
+
+@pytest.mark.parametrize(
+    ("loss", "gradient", "expected", "blamed"),
+    [(1.001, 2.0, 2.0, "loss"), (1.0, 2.001, 2.0, "gates"), (1.0, np.nan, 2.0, "gates"), (1.0, 0.0, 0.0, "gates")],
+)
+def test_parity_refuses_a_wrong_or_empty_result(loss, gradient, expected, blamed):
+    with pytest.raises(AssertionError, match=blamed):
+        parity.require_same(
+            "planted", (loss, {"gates": np.full(3, gradient)}), (1.0, {"gates": np.full(3, expected)}), "float64"
+        )
+
+
+def test_device_parity_names_a_planted_fault_and_goes_on(monkeypatch, capsys):
+    honest = Ours.own_gradient
+
+    def faulty(self, *inputs):
+        loss, tensors = honest(self, *inputs)
+        return loss + (self.case.name == "markowitz-gru") * next(faults), tensors
+
+    faults = itertools.count()
+    monkeypatch.setattr(Ours, "own_gradient", faulty)
+    with pytest.raises(AssertionError, match="Failed cases: 1"):
+        checks.cpu_parity("cpu", "markowitz", "float64")
+    printed = capsys.readouterr().out
+    assert re.search(r"markowitz-gru, float64, \d+ paths: FAILED", printed)
+    assert re.search(r"markowitz-mlp, float64, \d+ paths: error", printed)
+
+
+def test_operations_count_the_warm_up_of_the_cell_alone():
+    assert Case("portfolio-lstm").operations() == 6 * 128 * (240 * 63 * (100 + 79) + 2 * 61 * 100)
+    assert Case("portfolio-mlp").operations() == 6 * 128 * 17_474 * 100
+
+
+def test_steps_writes_a_table_a_file_and_a_plot(tmp_path, capsys):
+    pytest.importorskip("jax")
+    steps.run([Case("consumption-mlp", 8).small()], ["jax"], 2, True, tmp_path / "steps.h5")
+    assert "paths/s" in capsys.readouterr().out
+    assert (tmp_path / "steps.png").read_bytes().startswith(b"\x89PNG")
+    with h5py.File(tmp_path / "steps.h5") as file:
+        table = file["steps"]
+        assert list(table["rival"].asstr()) == ["sddenet", "jax"]
+        np.testing.assert_allclose(table["ms"], np.median(table["turns_ms"], axis=1))
+        assert table["error"][1] < parity.TOLERANCE["float32"]
+        assert min(table["peak_mb"]) > 10
+
+
+def test_rivals_that_compile_ahead_race_as_usual():
+    pytest.importorskip("jax")
+    case = Case("consumption-mlp", 8).small()
+    with Track(1, 0.01) as track:
+        track.compile_ahead([[case]], ["sddenet", "jax"])
+        ours, theirs = track.race(case, ["jax"])
+        track.release(case)
+        assert not track.own
+    assert (ours["rival"], theirs["rival"]) == ("sddenet", "jax")
+    assert theirs["error"] < parity.TOLERANCE["float32"]
+
+
+@pytest.mark.parametrize(
+    ("command", "seconds", "status", "printed"),
+    [
+        ([sys.executable, "-c", "print('fine')"], 600, "passed", "fine"),
+        ([sys.executable, "-c", "raise SystemExit('broken')"], 600, "failed", "broken"),
+        ([sys.executable, "-c", "import signal; signal.pause()"], 0, "timed out", ""),
+        (["./no-such-program"], 600, "failed", "Cannot start"),
+    ],
+)
+def test_a_part_reports_how_it_ended(command, seconds, status, printed):
+    row = gpu.run_part(gpu.Part("part", command), seconds)
+    assert row["status"] == status
+    assert printed in row["output"]

@@ -1,0 +1,253 @@
+"""Hybrid-Now: the window's dynamics, the actor's gradient, known optima, and the policy's other uses."""
+
+import json
+import runpy
+from pathlib import Path
+
+import h5py
+import numpy as np
+import pytest
+from click.testing import CliRunner
+from helpers import Mixed, assert_matches_reference, make, random_policy
+from numpy.testing import assert_allclose, assert_array_equal
+
+import sddenet as sd
+from sddenet.cli.commands.train import train
+from sddenet.engine.device import Device
+from sddenet.evaluation.scoring import trajectories
+from sddenet.methods.fitting import Fitter
+from sddenet.methods.hybrid.backward import BackwardPass
+from sddenet.methods.hybrid.simulator import WindowSimulator
+from sddenet.methods.hybrid.states import explore
+from sddenet.methods.hybrid.window import Window
+from sddenet.model.sampling import Sampler
+from sddenet.model.traced import Model
+from sddenet.policies.feedforward import Feedforward
+from sddenet.policies.policy import constant_policy
+
+EXAMPLE = Path(__file__).parents[2] / "examples" / "local_control.py"
+NoisyControl = runpy.run_path(str(EXAMPLE))["NoisyControl"]
+CPU = Device("cpu", "", 1)
+QUICK = {"method": "hybrid", "guide": "constant", "device": "cpu", "threads": 1, "test_paths": 16384}
+
+
+class Delayed(sd.Problem):
+    """Maximise -(x - 1)² at the horizon, less an effort, with a control that acts two steps late.
+
+    With s = x - 1 + h·(pending controls) and n steps left in which a control counts, the best is
+    u = -s / (1 + n h). The value is -s² / (1 + n h), less a constant for the noise.
+    """
+
+    horizon, steps, maximize = 1.5, 6, True
+
+    def history(self, t, rng, paths):
+        return rng.standard_normal((paths, 1, 1))
+
+    def drift(self, t, x, u):
+        x.lag(0.25)  # read and not used, so it is no part of the state
+        return u.lag(0.5)
+
+    def diffusion(self, t, x, u):
+        return 0.3
+
+    def running(self, t, x, u):
+        return -u @ u
+
+    def terminal(self, x):
+        return -np.sum((x - 1) ** 2)
+
+    def solution(self, t, x, u):
+        return (t < 0.9) * (1 - x - u.memory(0.0, 0.5)) / (2 - t)
+
+
+@pytest.fixture(scope="module")
+def delayed():
+    return sd.train(Delayed(), **QUICK | {"guide": None})
+
+
+def mixed_simulator():
+    return WindowSimulator(Window(Model(Mixed())), CPU)
+
+
+def test_the_window_moves_as_the_problem_does():
+    simulator = mixed_simulator()
+    model, sampler = simulator.model, Sampler(simulator.model, 0, "test", "float64")
+    paths = trajectories(model, random_policy(Mixed(), sd.MLP((4,))), sampler, 9, CPU)
+    rows, objective, penalty = simulator.start(sampler, 9), 0, 0
+    for k in range(model.steps):
+        rows, cost, violation = simulator.step(rows, paths.u[:, k], paths.noise[:, k], k)
+        objective, penalty = objective + cost, penalty + violation
+        assert_allclose(rows[:, :3], paths.x[:, k + 1], rtol=1e-11, atol=1e-12)
+    assert_allclose(objective + simulator.for_critic(rows, model.steps)[:, -1], paths.objective, rtol=1e-11)
+    assert paths.penalty.max() > 0
+    assert_allclose(penalty, paths.penalty, rtol=1e-11)
+
+
+def test_the_actors_gradient_through_a_critic_matches_differences():
+    simulator, network = mixed_simulator(), sd.MLP((6, 6), 0.0, "tanh")
+    fitter, guide = Fitter(CPU, "float64", 8, 0), constant_policy(simulator.model, [0.0, 0.5])
+    stages = explore(simulator, fitter, guide, np.array([0.2, 0.2]), Mixed.control_bounds, 1.0, 0)
+    critic = random_policy(make(state_dim=simulator.window.size + 1), network)
+    problem = BackwardPass(simulator, fitter, stages, None, 1.0).actor_problem(3, Feedforward(critic))
+    assert sd.gradcheck(problem, random_policy(problem, network), device="cpu", threads=1).error < 1e-6
+
+
+def test_a_control_in_the_noise_reaches_the_riccati_optimum():
+    problem = NoisyControl(steps=6)
+    result = sd.train(problem, **QUICK)
+    assert abs(result.test.gap) < 0.005 < -result.constant.difference / problem.optimum
+    assert result.value(0, [1.0]) == pytest.approx([problem.optimum], rel=0.02)
+    assert result.summary()["value"] == pytest.approx(problem.optimum, rel=0.02)
+    assert [NoisyControl(dim).optimum for dim in (1, 10)] == pytest.approx([5.433010, 54.276467], abs=1e-6)
+
+
+def test_a_delayed_control_reaches_its_optimum_and_its_value(delayed):
+    assert abs(delayed.test.gap) < 0.005
+    assert delayed.notes == []
+    paths = sd.simulate(Delayed(), delayed.policy, paths=200, device="cpu")
+    s = paths.x[:, 2, 0] - 1 + 0.25 * paths.u[:, :2, 0].sum(axis=1)
+    exact = -(s**2) / 1.5 - 0.09 * 0.25 * (1 / 1.25 + 3)
+    error = delayed.value(0.5, paths.x[:, 2], paths.u[:, :2]) - exact
+    assert np.sqrt(np.mean(error**2)) < 0.03 * exact.std()
+    assert_allclose(delayed.samples["value"][:, 2], (exact + error)[:16], rtol=1e-9)
+    assert delayed.residuals.shape == (6,)
+    assert 0 < delayed.residuals.min() <= delayed.residuals.max() < 0.2 * exact.std()
+
+
+def test_a_best_control_that_jumps_between_steps_is_followed():
+    problem = make(running=lambda t, x, u: 1 + np.sum((u - np.cos(4 * np.pi * t)) ** 2))
+    result = sd.train(problem, **QUICK | {"guide": None})
+    assert_allclose(result.samples["u"][0, :, 0], [1, -1, 1, -1], atol=0.02)
+    assert result.notes == []
+
+
+def test_a_pass_that_diverges_is_tried_again_once(monkeypatch):
+    run, faults = BackwardPass.extended, []
+
+    def faulty(backward, *effort):
+        if faults:
+            raise sd.DivergenceError(faults.pop())
+        return run(backward, *effort)
+
+    monkeypatch.setattr(BackwardPass, "extended", faulty)
+    faults[:] = ["First."]
+    result = sd.train(NoisyControl(steps=2), iterations=20, **QUICK)
+    assert result.notes[0] == "A pass diverged and was left out. First."
+    assert result.constant.difference < 0
+    faults[:] = ["Second.", "First."]
+    with pytest.raises(sd.DivergenceError, match="Second"):
+        sd.train(NoisyControl(steps=2), iterations=20, **QUICK)
+
+
+def test_the_controller_gives_the_simulated_controls(delayed):
+    assert_matches_reference(Delayed(), delayed.policy)
+
+
+def test_a_saved_run_acts_values_and_plots_as_before(delayed, tmp_path):
+    delayed.save(tmp_path / "run.h5")
+    bare, loaded = sd.load(tmp_path / "run.h5"), sd.load(tmp_path / "run.h5", Delayed())
+    assert (repr(bare), bare.summary()) == (repr(delayed), delayed.summary())
+    assert sd.evaluate(Delayed(), bare.policy, paths=16384, device="cpu") == delayed.test
+    assert_array_equal(loaded.value(0, [0.0, 1.0]), delayed.value(0, [0.0, 1.0]))
+    with pytest.raises(ValueError, match=r"sd.load\(path, problem\)"):
+        bare.value(0, 0.0)
+    assert_array_equal(bare.plot(kind="values").axes[1].lines[0].get_ydata(), delayed.residuals)
+    assert bare.plot().axes[-2].get_ylabel() == "value still to come"
+    assert sd.train(Delayed(), out=tmp_path / "run.h5", resume=True).test == delayed.test
+    with h5py.File(tmp_path / "run.h5", "r+") as file:
+        file["stages/actor_weights"] = file["stages"].pop("actor_weights")[1:]
+    with pytest.raises(ValueError, match="do not fit"):
+        sd.load(tmp_path / "run.h5")
+
+
+def test_groupsort_actors_keep_their_lipschitz_bound():
+    """The best control has a slope of about -0.7, so the bound binds."""
+    result = sd.train(NoisyControl(steps=3), sd.MLP(activation="groupsort", lipschitz=0.25), iterations=40, **QUICK)
+    controller, points, controls = result.policy.controller(), np.linspace(-4, 6, 41), []
+    for point in points:
+        controller.reset(point)
+        controls.append([controller.step(point)[0] for _ in range(3)])
+    slopes = abs(np.diff(controls, axis=0)).max(axis=0) / 0.25
+    assert 0.2 < slopes[1:].min() <= slopes.max() <= 0.25
+
+
+def test_its_own_observation_noise_and_bounds_and_a_terminal_cost_that_starts_infinite():
+    """Each step gains u times a jump, whose mean is the observed sign. So u should be at the bound of that sign."""
+
+    class Betting(sd.Problem):
+        horizon, steps, state_dim, noise_dim, control_bounds = 2.0, 2, 3, 1, (-1, 1)
+
+        def history(self, t, rng, paths):
+            return rng.choice([-1.0, 1.0], (paths, 1, 1)) * [0, 1, 0]
+
+        def noise(self, rng, paths):
+            return rng.exponential(size=(paths, 2, 1))
+
+        def drift(self, t, x, u):
+            return [0.0, 0.0, t]
+
+        def diffusion(self, t, x, u):
+            return np.array([[1.0], [0.0], [0.0]]) * u * x[1]
+
+        def observe(self, t, x, u):
+            return x[1]
+
+        def terminal(self, x):
+            return -x[0] - np.log(x[2])
+
+    result = sd.train(Betting(), iterations=40, **QUICK | {"guide": lambda t, x, u: 0.8 * x[1]})
+    assert result.test.mean == pytest.approx(-2, abs=0.06)
+    assert result.value(1.0, [0.5, 1, 0]) == pytest.approx([-1.5], abs=0.1)
+    assert abs(assert_matches_reference(Betting(), result.policy).u).max() <= 1
+
+
+def test_the_command_takes_a_saved_guide(delayed, tmp_path):
+    delayed.save(tmp_path / "guide.h5")
+    arguments = f"--problem {__file__}:Delayed --method hybrid --iterations 2 --threads 1 --device cpu --json".split()
+    arguments += ["--guide", str(tmp_path / "guide.h5"), "--out", str(tmp_path / "run.h5"), "--hidden", "32,32"]
+    summary = json.loads(CliRunner().invoke(train, arguments, catch_exceptions=False).stdout)
+    saved = sd.load(tmp_path / "run.h5")
+    assert (summary["method"], summary["value"]) == ("hybrid", saved.policy.start_value)
+    assert saved.guide.mean == pytest.approx(delayed.test.mean, rel=0.05)
+    assert "guide's policy is better" in summary["notes"][-1]  # than that of two iterations a fit
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"risk": "cvar:0.9"}, "CVaR is not time-consistent"),
+        ({"risk": sd.MeanVariance(1)}, "MeanVariance is not time-consistent"),
+        ({"risk": "entropic:1"}, "not such a sum"),
+        ({"policy": sd.LSTM()}, "actors are sd.MLP"),
+        ({"policy": sd.MLP(window=0.5)}, "Only hidden, activation"),
+        ({"policy": sd.MLP(())}, "with hidden layers"),
+        ({"preset": "paper", "half_step": True}, "no use for preset or half_step"),
+        ({"resume": True}, "name the run's file"),
+        ({"iterations": 0}, "iterations must be at least 1"),
+        ({"guide": "const"}, "Did you mean 'constant'"),
+        ({"method": "hybird"}, "Did you mean 'hybrid'"),
+        ({"method": "global"}, "Only Hybrid-Now has a guide"),
+        ({"problem": make(steps=1000, drift=lambda t, x, u: u + x.lag(1.0), terminal=np.sum)}, "has 1,002 numbers"),
+    ],
+)
+def test_what_does_not_apply_is_refused(options, message):
+    with pytest.raises((ValueError, TypeError), match=message):
+        sd.train(**{"problem": Delayed()} | QUICK | options)
+
+
+@pytest.mark.parametrize(
+    ("use", "message"),
+    [
+        (lambda result: sd.train(Delayed(), result.policy), "cannot be trained further"),
+        (lambda result: sd.gradcheck(Delayed(), result.policy), "cannot be trained further"),
+        (lambda result: sd.train(Delayed(), result.policy, method="hybrid"), "pass it as `guide`"),
+        (lambda result: sd.evaluate(NoisyControl(), result.policy), "trained with steps = 6"),
+        (lambda result: result.value(1.5, 0.0), "before the horizon"),
+        (lambda result: result.value(0.5, 0.0), "depends on past controls"),
+        (lambda result: result.value(0.5, 0.0, np.zeros((1, 3, 1))), r"\(1, 2, 1\)"),
+        (lambda result: result.value(0, np.zeros((4, 2))), r"x has shape \(4, 2\)"),
+    ],
+)
+def test_a_misused_policy_says_why(delayed, use, message):
+    with pytest.raises((ValueError, TypeError), match=message):
+        use(delayed)
