@@ -161,6 +161,7 @@ LAYER_SIZE, TERM_SIZE = len(LAYER.names), len(TERM.names)
 
 LAG, MEMORY, WEIGHTED, MATRIX = range(4)  # kinds of term
 STEP_SIZE, NOISE_SCALE, SIGN, PENALTY, RISK_SLOPE, RISK_LEVEL = range(6)  # reals at `plan.numbers`
+COST, SHORTFALL, NEXT_STATE = range(3)  # rows of a step's outputs
 OBJECTIVE, VIOLATION, WEIGHT, RESULT_ROWS = range(4)  # what a tile reports for each path
 GRADIENT_FRAMES = 4  # frames per update of the weights' gradient on the CPU, taken while they are in cache
 

@@ -19,6 +19,7 @@ ROOT = Path(__file__).parents[1]
         ("docs/methods.md", "steering.png"),
     ],
 )
+@pytest.mark.slow
 def test_the_python_blocks_run(page, made, tmp_path):
     script = tmp_path / "page.py"
     script.write_text("\n".join(re.findall(r"```python\n(.*?)```", (ROOT / page).read_text("utf-8"), re.S)), "utf-8")

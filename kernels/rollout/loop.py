@@ -4,7 +4,7 @@ Frame s holds step k = s - warm. Before time 0 the network only reads the histor
 functions and the cell arrive as arguments, and each takes a flag for its own adjoint:
 
     observe   frame -> out[:observed]
-    step      frame -> out = (running, violation, drift, diffusion @ noise)
+    step      frame -> out = (running, violation, next state)
     terminal  frame -> out = (terminal, violation)
 
 Going backward, `out` holds the outputs' adjoints, and those of the inputs are added to `adj`.
@@ -15,11 +15,14 @@ from typing import Any
 
 from sddenet.kernels.language.primitives import Rows, features, inline, like, path_in_tile, struct_at, sync, where
 from sddenet.kernels.layout import (
+    COST,
     GRAPH,
+    NEXT_STATE,
     OBJECTIVE,
     PENALTY,
     RISK_LEVEL,
     RISK_SLOPE,
+    SHORTFALL,
     SIGN,
     STEP_SIZE,
     VIOLATION,
@@ -119,9 +122,9 @@ def _score(tile: Tile, weight: Any, constrained: bool) -> None:
     """Add a step's share of the objective. The constraint holds from t_1 on."""
     out = tile.scratch[tile.plan.out :]
     for _ in features(1):
-        tile.results[OBJECTIVE] += weight * out[0]
+        tile.results[OBJECTIVE] += weight * out[COST]
         if constrained:
-            tile.results[VIOLATION] += out[1]
+            tile.results[VIOLATION] += out[SHORTFALL]
 
 
 @inline
@@ -129,33 +132,36 @@ def _score_adjoint(tile: Tile, weight: Any, share: Any, constrained: bool) -> No
     """`share` is 1 for a path of the batch and 0 for one that only fills the tile."""
     out, numbers = tile.scratch[tile.plan.out :], tile.reals[tile.plan.numbers :]
     for _ in features(1):
-        out[0] = share * weight * numbers[SIGN] * tile.results[WEIGHT]
-        out[1] = share * numbers[PENALTY] if constrained else like(share, 0.0)
+        out[COST] = share * weight * numbers[SIGN] * tile.results[WEIGHT]
+        out[SHORTFALL] = share * numbers[PENALTY] if constrained else like(share, 0.0)
 
 
 @inline
-def _euler_forward(tile: Tile, frame: Rows, k: int) -> None:
-    """X_{k+1} = X_k + h drift + diffusion @ noise."""
-    plan, h = tile.plan, tile.reals[tile.plan.numbers + STEP_SIZE]
-    drift, point = tile.scratch[plan.out + 2 :], plan.origin + k + 1
+def _advance(tile: Tile, frame: Rows, k: int) -> None:
+    """Put the next state and the control on their trajectories."""
+    plan = tile.plan
+    state, point = tile.scratch[plan.out + NEXT_STATE :], plan.origin + k + 1
     for i in features(plan.n):
-        tile.paths[plan.x_path + point * plan.n + i] = frame[plan.x + i] + (h * drift[i] + drift[plan.n + i])
+        tile.paths[plan.x_path + point * plan.n + i] = state[i]
     for i in features(plan.m):
         tile.paths[plan.u_path + point * plan.m + i] = frame[plan.u + i]
-    _score(tile, h, k > 0)
+    _score(tile, tile.reals[plan.numbers + STEP_SIZE], k > 0)
     sync()
 
 
 @inline
-def _euler_adjoint(tile: Tile, adj: Rows, share: Any, k: int) -> None:
-    plan, h = tile.plan, tile.reals[tile.plan.numbers + STEP_SIZE]
-    adj_drift, adj_paths, point = tile.scratch[plan.out + 2 :], tile.paths[plan.adj_paths :], plan.origin + k + 1
+def _advance_adjoint(tile: Tile, adj: Rows, share: Any, k: int) -> None:
+    plan = tile.plan
+    adj_state, adj_paths, point = (
+        tile.scratch[plan.out + NEXT_STATE :],
+        tile.paths[plan.adj_paths :],
+        plan.origin + k + 1,
+    )
     for i in features(plan.n):
-        adj_next = adj_paths[plan.x_path + point * plan.n + i]
-        adj[plan.x + i], adj_drift[i], adj_drift[plan.n + i] = adj_next, h * adj_next, adj_next
+        adj_state[i] = adj_paths[plan.x_path + point * plan.n + i]
     for i in features(plan.m):
         adj[plan.u + i] = adj_paths[plan.u_path + point * plan.m + i]
-    _score_adjoint(tile, h, share, k > 0)
+    _score_adjoint(tile, tile.reals[plan.numbers + STEP_SIZE], share, k > 0)
 
 
 @inline
@@ -176,7 +182,7 @@ def _forward(tile: Tile, tape: Any, observe: Function, cell: Function, step: Fun
             controls_forward(tile, frame)
             sync()
             _run(step, tile, plan.step, frame, k, False)
-            _euler_forward(tile, frame, k)
+            _advance(tile, frame, k)
         _past_forward(tile, frame, following, k + 1)
         frame = advance_frame(tile, tape, s)
     _run(terminal, tile, plan.terminal, frame, 0, False)
@@ -202,7 +208,7 @@ def _backward(
         _clear(adj[plan.inputs :], plan.memory - plan.inputs)
         if k >= 0:
             delays_adjoint(tile, adj, k + 1)
-            _euler_adjoint(tile, adj, share, k)
+            _advance_adjoint(tile, adj, share, k)
         sync()
         if k >= 0:
             _run(step, tile, plan.step, frame, k, True)

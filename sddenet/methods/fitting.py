@@ -47,22 +47,19 @@ class OneStep(Recursion):
     def observe(self, t: float, x: Any, u: Any) -> Any:
         return x[: self._dim]
 
-    def drift(self, *step: Any) -> float:
-        return 0.0
-
     def running(self, t: float, x: Any, u: Any, noise: Any = None) -> Any:
         return self._loss(x.copy(), u.copy(), noise)
 
 
 class _RowMap(OneStep):
-    """Its one step adds `function(row)` to the zeros that end the row."""
+    """Its one step puts `function(row)` in place of the zeros that end the row."""
 
     def __init__(self, rows: Array, function: Callable[[Any], Any], size: int) -> None:
         super().__init__(np.zeros((1, rows.shape[1] + size)), 1, lambda *step: 0.0)
         self._function, self._given = function, rows.shape[1]
 
-    def drift(self, *step: Any) -> Any:
-        return np.append(np.zeros(self._given), self._function(step[1][: self._given]))
+    def transition(self, t: float, x: Any, u: Any, noise: Any) -> Any:
+        return np.append(x[: self._given], self._function(x[: self._given]))
 
 
 def map_rows(rows: Array, function: Callable[[Any], Any], size: int, device: Device) -> Array:

@@ -81,4 +81,7 @@ class Problem(Statement):
 
 
 class Recursion(Problem):
-    """For the local methods: `drift` and `running` get the step's noise as a last argument, in place of `diffusion`."""
+    """For the local methods: `transition` gives the next state, and it and `running` get the step's noise too."""
+
+    def transition(self, t: float, x: Any, u: Any, noise: Any) -> Any:
+        return x

@@ -125,22 +125,26 @@ class Model:
             return constant(np.zeros(1))
         return trace(method, lambda t: self._shortfall(t, self._x()), times)
 
+    def _dynamics(self) -> tuple[list[Node], Node]:
+        """The problem's own equations of motion, and the next state."""
+        problem, vector = self.problem, f"shape ({self.n},), as state_dim = {self.n}"
+        if isinstance(problem, Recursion):
+            return [], self.trace(problem.transition, lambda value: shaped(value, self.n, vector))
+        drift = self.trace(problem.drift, lambda value: shaped(value, self.n, vector))
+        shock = self.trace(problem.diffusion, lambda value: noise_shock(value, self._noise(), self.n))
+        return [drift, shock], euler(self._x(), self.h, Traced(drift, (self.n,)), Traced(shock, (self.n,))).node
+
     def _trace(self) -> None:
         problem, one = self.problem, "one number. Add the components up with np.sum"
-
-        def shock(value: Any) -> Any:
-            return noise_shock(value, self._noise(), self.n)
-
-        vector = f"shape ({self.n},), as state_dim = {self.n}"
-        drift = self.trace(problem.drift, lambda v: shaped(v, self.n, vector))
-        running = self.trace(problem.running, lambda v: shaped(v, 1, one))
+        motion, following = self._dynamics()
+        running = self.trace(problem.running, lambda value: shaped(value, 1, one))
         # The constraint holds from t_1 on, so its first row is never used.
         violation = self._violation(np.maximum(self.times[:-1], self.times[1]))
-        noisy = constant(np.zeros(self.n)) if isinstance(problem, Recursion) else self.trace(problem.diffusion, shock)
-        self.step = Graph([running, violation, drift, noisy], f"A step of {self.name}")
+        self.step = Graph([running, violation, following], f"A step of {self.name}")
+        self.equations = [running, violation, *motion]  # as the user wrote them
         final = trace(problem.terminal, lambda t: shaped(problem.terminal(self._x()), 1, one), [self.horizon])
         self.terminal = Graph([final, self._violation([self.horizon])], f"{self.name}.terminal")
-        self.terms = unique([STATE, *self.step.terms, *self.terminal.terms])
+        self.terms = unique([STATE, *Graph(self.equations, self.name).terms, *self.step.terms, *self.terminal.terms])
         self.observe = None
         if problem.observe is not None:
             self.observe = Graph([self.trace(problem.observe, flattened, acting=False)], f"{self.name}.observe")
@@ -189,9 +193,9 @@ class Model:
 
     def require_control(self) -> None:
         """Refuse to train if no gradient leads from the objective to the control."""
-        running, violation, drift, shock = self.step.outputs
+        running, violation, following = self.step.outputs
         scored = signals([running, self.terminal.outputs[0], *([violation] if self.penalty else [])], self.steps)
-        if "u" not in scored and not ("x" in scored and "u" in signals([drift, shock], self.steps)):
+        if "u" not in scored and not ("x" in scored and "u" in signals([following], self.steps)):
             raise ValueError(
                 f"No control affects the objective of {self.name}, so there is nothing to train. "
                 "Use u in `running`, or in `drift` or `diffusion` with x in `running` or `terminal`. "

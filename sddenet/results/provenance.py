@@ -62,7 +62,7 @@ def _fingerprints(model: Model) -> dict[str, str]:
     """Hashes of what the problem computes."""
     draws = Sampler(model, 0, "fingerprint", "float64").draws(0, 2)
     return {
-        "drift, diffusion, running or constraint": _graph_digest(model.step),
+        "drift, diffusion, running or constraint": _graph_digest(Graph(model.equations, model.name)),
         "terminal": _graph_digest(model.terminal),
         "observe": _graph_digest(model.observe) if model.observe else "",
         "history": _digest(draws.history, model.past_controls(model.control_steps)),

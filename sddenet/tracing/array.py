@@ -49,7 +49,7 @@ class Traced(NDArrayOperatorsMixin):
     def value(self) -> Array | None:
         """The numbers, if they do not depend on the path."""
         node = self.node
-        return node.detail.reshape(self.shape).astype(self.dtype, copy=False) if node.op == "constant" else None
+        return node.detail.reshape(self.shape).astype(self.dtype, copy=False) if node.fixed else None
 
     @property
     def ndim(self) -> int:
@@ -312,7 +312,7 @@ def take(source: Traced, index: Array) -> Traced:
 
 def elementwise(name: str, function: Any, *inputs: Any) -> Traced:
     args = [lift(value) for value in inputs]
-    if all(arg.node.op == "constant" for arg in args):
+    if all(arg.node.fixed for arg in args):
         return lift(function(*(arg.value for arg in args)))
     if name in ("maximum", "minimum") and args[0].node.op == "constant":
         args.reverse()

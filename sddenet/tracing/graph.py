@@ -40,6 +40,11 @@ class Node:
     matrix: bool = False  # a constant that is too large to store again for every step
     serial: int = field(default_factory=next_serial)  # tells which call made it
 
+    @property
+    def fixed(self) -> bool:
+        """Whether it is the same on every path and at every step."""
+        return self.op == "constant" and len(self.detail) == 1
+
 
 def constant(value: Array) -> Node:
     return Node("constant", value.size, (), np.array(value, dtype=float).reshape(1, -1), value.ndim > 1)

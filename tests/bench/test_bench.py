@@ -27,6 +27,7 @@ def framework(request):
 
 
 @pytest.mark.parametrize("name", [*PAPER, "markowitz-lstm"])
+@pytest.mark.slow
 def test_framework_gives_our_loss_and_gradient(framework, name):
     case = Case(name, 9, "float64").small()
     inputs = parity.inputs(case)
@@ -34,6 +35,7 @@ def test_framework_gives_our_loss_and_gradient(framework, name):
 
 
 @pytest.mark.parametrize("name", PAPER[1::2])
+@pytest.mark.slow
 def test_framework_draws_from_our_distribution(framework, name):
     case = Case(name, 20_000, "float64").small()
     model, _ = case.build()
@@ -77,6 +79,7 @@ def test_operations_count_the_warm_up_of_the_cell_alone():
     assert Case("portfolio-mlp").operations() == 6 * 128 * 17_474 * 100
 
 
+@pytest.mark.slow
 def test_steps_writes_a_table_a_file_and_a_plot(tmp_path, capsys):
     pytest.importorskip("jax")
     steps.run([Case("consumption-mlp", 8).small()], ["jax"], 2, True, tmp_path / "steps.h5")
@@ -90,6 +93,7 @@ def test_steps_writes_a_table_a_file_and_a_plot(tmp_path, capsys):
         assert min(table["peak_mb"]) > 10
 
 
+@pytest.mark.slow
 def test_rivals_that_compile_ahead_race_as_usual():
     pytest.importorskip("jax")
     case = Case("consumption-mlp", 8).small()

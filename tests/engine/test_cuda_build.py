@@ -36,6 +36,7 @@ def offline(*arguments):
 
 @needs_compiler
 @pytest.mark.parametrize("card", ["80", "90"])
+@pytest.mark.slow
 def test_the_papers_configurations_assemble_cleanly(card):
     reports = offline("assemble", card)
     assert len(reports) == 8
@@ -53,6 +54,7 @@ def test_the_papers_configurations_assemble_cleanly(card):
     [("lstm", "float32", 2, 17, 2e-6), ("mlp", "float32", 17, [70, 37], 2e-6), ("sloped", "float64", 9, [3], 1e-12)],
     ids=["a path a block", "tensor cores", "shuffles"],
 )
+@pytest.mark.slow
 def test_the_compiled_build_matches_the_cpu(case, dtype, paths, hidden, tolerance):
     assert offline("emulate", case, dtype, paths, hidden) < tolerance
 

@@ -59,6 +59,7 @@ def card(monkeypatch, threads, processors=100, shared=ROOMY, memory=2**30):
     [(1, 100, ROOMY, 2), (3, 100, ROOMY, 1), (4, 1, ROOMY, 3), (8, 100, 64, 3)],
     ids=["one thread", "three threads a path", "two paths a block", "nothing on chip"],
 )
+@pytest.mark.slow
 def test_every_feature_matches_the_cpu(case, threads, processors, shared, paths, monkeypatch, races):
     card(monkeypatch, threads, processors, shared)
     problem, network, risk = CASES[case]
@@ -74,12 +75,14 @@ def test_a_lone_step_keeps_its_values_for_the_adjoint(monkeypatch, races):
     assert races == []
 
 
+@pytest.mark.slow
 def test_wide_tiles_in_float32(monkeypatch, races):
     card(monkeypatch, threads=8, processors=1)
     assert mismatch(Everything(), sd.MLP((9,)), None, SIMULATED, 9, "float32") < 2e-5
     assert races == []
 
 
+@pytest.mark.slow
 def test_a_batch_beyond_the_memory_runs_in_chunks(monkeypatch):
     card(monkeypatch, threads=1, memory=45_000)
     launches = []
@@ -132,6 +135,7 @@ def test_simulated_paths_match_the_cpu(monkeypatch):
         np.testing.assert_allclose(getattr(ours, name), getattr(theirs, name), rtol=1e-12, equal_nan=False)
 
 
+@pytest.mark.slow
 def test_a_run_trains_as_on_the_cpu_and_loads_there(monkeypatch, tmp_path):
     for name in "CURVE_PATHS", "ROUND_PATHS":
         monkeypatch.setattr(validation, name, 4)

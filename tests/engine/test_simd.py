@@ -21,6 +21,7 @@ print(json.dumps(outcome(sd.problems.LinearQuadratic(dim=3), sd.LSTM(19), None, 
 
 
 @pytest.mark.parametrize(("name", "features"), [("haswell", "+avx,+avx2,+fma"), ("x86-64", "+sse2")])
+@pytest.mark.slow
 def test_narrower_vectors_give_the_same_gradient(name, features):
     if not set(features.split(",")) <= set(host_simd().features.split(",")):
         pytest.skip(f"this processor cannot run {name} code")

@@ -49,7 +49,9 @@ def test_with_the_penalty_active(network):
 @pytest.mark.parametrize("problem", [Consumption(), Portfolio()], ids=["consumption", "portfolio"])
 def test_with_wealth_below_zero(problem):
     policy = random_policy(problem, sd.LSTM(5, plain=True, inputs="state"))
-    policy.outputs.offset[...] = policy.outputs.offset + (5.0 if isinstance(problem, Consumption) else np.array([0.0, 5.0]))
+    policy.outputs.offset[...] = policy.outputs.offset + (
+        5.0 if isinstance(problem, Consumption) else np.array([0.0, 5.0])
+    )
     assert checked(problem, policy).violations > 0
 
 
@@ -76,7 +78,9 @@ def test_float32_agrees_with_float64(name, network):
     """To 2e-5 of each weight matrix's gradient, in the Frobenius norm."""
     problem = BUILT_IN[name]()
     policy = random_policy(problem, NETWORKS[network])
-    policy.inputs.inverse_scale, policy.outputs.gain, policy.outputs.shift = policy.inputs.inverse_scale / 10, policy.outputs.gain / 10, policy.outputs.shift - 2 * policy.maps
+    policy.inputs.inverse_scale[...] /= 10
+    outputs = policy.outputs
+    policy = policy.with_outputs(gain=outputs.gain / 10, shift=outputs.shift - 2 * outputs.maps)
     single, double = (
         policy.layout.split(loss_gradient(problem, policy, 128, dtype)) for dtype in ("float32", "float64")
     )

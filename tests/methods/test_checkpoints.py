@@ -38,6 +38,7 @@ def signal_at(monkeypatch, owner, name, when, number=signal.SIGINT):
     monkeypatch.setattr(owner, name, signalling)
 
 
+@pytest.mark.slow
 def test_twenty_kills_at_random_moments_change_nothing(out):
     expected = sd.train(Tracking(), iterations=8000, **QUICK)
     command = [*SDDENET, "train", *TRACKING, "--iterations=8000", "--test-paths=256", "--checkpoint-every=0.001"]
@@ -78,6 +79,7 @@ def test_a_signal_saves_and_says_how_to_resume(out, number, code):
 
 @pytest.mark.filterwarnings("ignore:Stopped at")
 @pytest.mark.parametrize("risk", [None, "cvar:0.8"])
+@pytest.mark.slow
 def test_a_signal_in_any_launch_outside_training_resumes_exactly(out, monkeypatch, risk):
     """Those are the validations, the judging of a round, the pilots between rounds and the test."""
     settings, launches = TWO_ROUNDS | {"risk": risk}, []
@@ -275,6 +277,7 @@ def test_intervals_cover_a_known_value(antithetic):
     assert_covers([sd.evaluate(Tracking(delay=0), 0.0, seed=seed, **options) for seed in range(200)], [truth] * 200)
 
 
+@pytest.mark.slow
 def test_intervals_cover_after_choosing_the_best_round():
     """The truth is each policy's own value, on 64 times as many other paths."""
     results = [sd.train(Tracking(), seed=seed, threads=1, **TWO_ROUNDS) for seed in range(200)]

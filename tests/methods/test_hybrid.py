@@ -171,6 +171,7 @@ def test_groupsort_actors_keep_their_lipschitz_bound():
     assert 0.2 < slopes[1:].min() <= slopes.max() <= 0.25
 
 
+@pytest.mark.slow
 def test_its_own_observation_noise_and_bounds_and_a_terminal_cost_that_starts_infinite():
     """Each step gains u times a jump, whose mean is the observed sign. So u should be at the bound of that sign."""
 

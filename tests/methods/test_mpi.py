@@ -47,6 +47,7 @@ def assert_agree(result, expected):
         (3, {"batch_size": 2}),
     ],
 )
+@pytest.mark.slow
 def test_ranks_agree_with_one_and_only_the_first_reports(out, count, settings):
     done = on_ranks(count, "train", "--mpi", *TRACKING, *flags(EXACT | settings), "--out", out, "--json")
     saved = sd.load(out)
@@ -78,6 +79,7 @@ def test_an_error_is_printed_once(tmp_path, arguments, message):
     assert done.stderr.count(message) == done.stderr.count("Error") == 1
 
 
+@pytest.mark.slow
 def test_a_failing_rank_ends_the_job_and_any_number_resume(out):
     script = f"""
 import sddenet as sd

@@ -62,6 +62,7 @@ def test_a_relu_output_that_ends_dead_is_reported(dead):
         sd.train(sd.problems.Consumption(), silent, **TOKEN)
 
 
+@pytest.mark.slow
 def test_the_quick_mode_runs_every_experiment_and_can_be_continued(example):
     everything, arguments = importlib.import_module("han_hu_2021_all"), ["--quick", "--seeds", "1", "--threads", "1"]
     done = CliRunner().invoke(everything.main, arguments, catch_exceptions=False)

@@ -69,6 +69,7 @@ def test_the_known_values():
 
 
 @pytest.mark.parametrize("method", ["deep-bsde", "dbdp1", "dbdp2", "pwg", "multistep"])
+@pytest.mark.slow
 def test_each_method_learns_the_value_and_the_gradient(method):
     solution, points = solve(Heat(), method), np.array([[1.2, -0.3], [0.8, -0.7]])
     assert solution.value == pytest.approx(1.75, rel=5e-3)
@@ -81,10 +82,12 @@ def test_each_method_learns_the_value_and_the_gradient(method):
 
 
 @pytest.mark.parametrize("method", ["pwg", "multistep"])
+@pytest.mark.slow
 def test_the_hessian_enters_a_hamiltonian(method):
     assert solve(HeatByHamiltonian(), method).value == pytest.approx(1.5, rel=0.01)
 
 
+@pytest.mark.slow
 def test_deep_bsde_has_the_nonlinear_term():
     pde = HJB(100)  # without it, the value is 0.22% higher
     assert solve(pde).value == pytest.approx(pde.exact, rel=1e-3)
@@ -102,6 +105,7 @@ def test_the_order_of_each_rule_on_a_grid(rule, order):
 
 
 @pytest.mark.parametrize("rule", ["euler", "trapezoid"])
+@pytest.mark.slow
 def test_dbdp1_finds_the_solution_of_its_recursion(rule):
     pde = EXAMPLES["Unbounded"](steps=6)
     assert abs(scheme_value(pde, "euler") - scheme_value(pde, "trapezoid")) > 0.01
@@ -133,6 +137,7 @@ class UncertainVolatility(sd.PDE):
         return np.maximum(x - 100, 0.0)
 
 
+@pytest.mark.slow
 def test_a_hamiltonian_with_a_kinked_terminal_condition():
     solution = solve(UncertainVolatility())
     assert solution.value == pytest.approx(100 * math.erf(0.1 / math.sqrt(2)), rel=0.01)  # Black & Scholes
@@ -170,6 +175,7 @@ def test_rotated_adam_solves_an_ill_conditioned_regression():
     assert losses[1] < 1e-3 * losses[0]
 
 
+@pytest.mark.slow
 def test_the_american_put_matches_a_binomial_tree(tmp_path):
     pde = EXAMPLES["AmericanPut"](steps=10)  # the European put is worth 8% less
     solution = solve(pde)
@@ -196,6 +202,7 @@ def step_of(pde, method, network):
 
 @pytest.mark.parametrize("activation", ["tanh", "sigmoid", "relu", "groupsort"])
 @pytest.mark.parametrize("hidden", [(6,), (6, 4, 8)])
+@pytest.mark.slow
 def test_the_mixed_derivative_of_dbdp2(activation, hidden):
     problem, policy = step_of(HJB(3, steps=4), "dbdp2", SlopedMLP(hidden, 0.0, activation))
     assert sd.gradcheck(problem, policy, device="cpu").error < 1e-6
@@ -207,6 +214,7 @@ def test_the_mixed_derivative_of_dbdp2(activation, hidden):
 
 
 @pytest.mark.parametrize(("pde", "method"), [(HJB(3, steps=4), "dbdp1"), (HeatByHamiltonian(), "multistep")])
+@pytest.mark.slow
 def test_the_other_adjoints(pde, method):
     assert sd.gradcheck(*step_of(pde, method, sd.MLP((6, 4), 0.0, "tanh")), device="cpu").error < 1e-6
 
@@ -233,6 +241,7 @@ def test_the_adjoint_of_deep_bsde():
 
 @pytest.mark.usefixtures("simulator")
 @pytest.mark.parametrize("method", ["dbdp2", "multistep"])
+@pytest.mark.slow
 def test_a_step_on_cuda_matches_the_cpu(method, monkeypatch):
     """Only the first: axes that no gradient has yet pointed along are arbitrary, and depend on rounding."""
     monkeypatch.setattr(fitting, "CHECK_PATHS", 2)
@@ -248,6 +257,7 @@ def test_a_step_on_cuda_matches_the_cpu(method, monkeypatch):
     np.testing.assert_allclose(cuda, cpu, atol=1e-6)
 
 
+@pytest.mark.slow
 def test_the_command_saves_and_plots(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     arguments = f"solve --problem {FILE}:Unbounded --set steps=3 --method dbdp2 --iterations 20 --device cpu --json"

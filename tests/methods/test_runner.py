@@ -89,6 +89,7 @@ def test_signals_in_launches_at_random_change_nothing(name, out, monkeypatch):
     ],
     ids=["hybrid", "solve"],
 )
+@pytest.mark.slow
 def test_kills_at_random_moments_change_nothing(command, out, tmp_path):
     report(*command, "--out", tmp_path / "warm.h5")
     expected = sd.load(report(*command, "--out", tmp_path / "whole.h5")["file"])

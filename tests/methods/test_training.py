@@ -28,6 +28,7 @@ def test_the_papers_problems(problem, gap):
     assert result.constant.difference < -5 * result.constant.difference_stderr
 
 
+@pytest.mark.slow
 def test_lq_beats_its_closed_form():
     problem = sd.problems.LinearQuadratic(dim=3)
     result = train(problem, test_paths=8192)
@@ -36,11 +37,13 @@ def test_lq_beats_its_closed_form():
 
 
 @pytest.mark.parametrize("network", [sd.MLP(), sd.GRU(), sd.PeepholeLSTM()], ids=lambda network: network.kind)
+@pytest.mark.slow
 def test_every_network_learns(network):
     assert train(sd.problems.Consumption(), network, iterations=2000, test_paths=8192).test.gap < 1e-3
 
 
 @pytest.mark.parametrize(("delay", "optimum"), [(0, 0.688092), (0.25, 0.744066), (0.5, 0.795278), (1, 0.888889)])
+@pytest.mark.slow
 def test_markowitz(delay, optimum):
     problem = example("markowitz", "Markowitz")(delay=delay)
     assert 1 / problem.q()[0] == pytest.approx(optimum, abs=1e-6)
@@ -56,6 +59,7 @@ def test_advertising():
     assert result.samples["u"].min() >= 0
 
 
+@pytest.mark.slow
 def test_inventory():
     problem = example("inventory", "Inventory")()
     steady = problem.terminal(sd.simulate(problem, problem.solution, paths=20_000, device="cpu").x[:, -1])
@@ -64,6 +68,7 @@ def test_inventory():
 
 
 @pytest.mark.parametrize(("cost", "optimum"), [(1e-3, 0.023701), (1e-2, 0.027855)])
+@pytest.mark.slow
 def test_entropic_hedging(cost, optimum):
     problem, risk = example("hedging", "Hedging")(cost=cost), sd.Entropic(10)
     policy = train(problem, risk=risk).policy
@@ -110,6 +115,7 @@ def test_mean_variance_is_right_for_maximisation_and_ignores_a_shift(bonus):
 
 @pytest.mark.parametrize("units", [(1, 1, 1), (1e3, 1e-3, 1e3), (1e-3, 1e3, 1e-3)])
 @pytest.mark.parametrize("seed", [1, 3])
+@pytest.mark.slow
 def test_random_delayed_lq_in_any_units(seed, units):
     test = train(example("delayed_lq", "DelayedLQ")(seed, *units), test_paths=8192).test
     assert -3 * test.gap_stderr < test.gap < 5e-3

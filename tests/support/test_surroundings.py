@@ -97,6 +97,7 @@ def test_a_second_run_cannot_take_the_same_file(out, expected):
     assert_same_run(sd.load(out), expected)
 
 
+@pytest.mark.slow
 def test_eight_first_runs_compile_once_and_a_damaged_entry_is_rebuilt(tmp_path):
     environment = {"SDDENET_CACHE": str(tmp_path / "cache")}
     value = f"{sd.evaluate(Tracking(), 0.5, paths=64, device='cpu').mean}\n"
@@ -227,11 +228,13 @@ def test_the_whole_layout_is_checked_before_the_pilots(monkeypatch):
         sd.train(Tracking(steps=1000, delay=1.0), sd.MLP((4,)), **QUICK)
 
 
+@pytest.mark.slow
 def test_ten_thousand_steps_train():
     result = sd.train(Tracking(steps=10_000), sd.LSTM(2, warmup=0), iterations=25, batch_size=16, **QUICK)
     assert result.constant.difference < -10 * result.constant.difference_stderr
 
 
+@pytest.mark.slow
 def test_memory_stays_flat():
     """One float kept for each iteration would come to 256 kB."""
     held = {}

@@ -189,6 +189,7 @@ def test_a_problem_that_cannot_reach_the_workers_is_explained():
 @pytest.mark.parametrize(
     ("name", "jobs", "code"), [("SIGINT", 1, 130), ("SIGINT", 2, 130), ("SIGTERM", 2, 143), ("SIGKILL", 2, -9)]
 )
+@pytest.mark.slow
 def test_a_stopped_sweep_keeps_its_runs_and_leaves_no_workers(name, jobs, code, trained):
     endless = ["--grid", "train.iterations=20,1e8", "--seeds", "1", "--threads", "2", "--jobs", str(jobs)]
     with subprocess.Popen([*SDDENET, *COMMAND, *endless], stderr=subprocess.PIPE, text=True) as process:

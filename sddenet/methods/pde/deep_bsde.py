@@ -13,6 +13,7 @@ from sddenet.evaluation.scoring import Simulation
 from sddenet.methods.fitting import Fit, Fitter
 from sddenet.model.pde import Equation
 from sddenet.model.problem import Recursion
+from sddenet.model.step import euler
 from sddenet.optimisers.base import Optimiser
 from sddenet.policies.networks import MLP
 from sddenet.policies.policy import Policy
@@ -34,12 +35,12 @@ class Shooting(Recursion):
     def observe(self, t: float, x: Any, u: Any) -> Any:
         return x[:-1]
 
-    def drift(self, t: float, x: Any, u: Any, noise: Any = None) -> Any:
+    def transition(self, t: float, x: Any, u: Any, noise: Any) -> Any:
         equation, point, gradient = self._equation, x[:-1], u[1:]
         start = float(t == 0) * u[0]
         shock = equation.sigma_times(t, point, noise)
         change = start + gradient @ shock - equation.h * equation.generator(t, point, x[-1] + start, gradient)
-        return np.append(equation.drift(t, point) + shock / equation.h, change / equation.h)
+        return np.append(euler(point, equation.h, equation.drift(t, point), shock), x[-1] + change)
 
     def running(self, *step: Any) -> float:
         return 0.0
