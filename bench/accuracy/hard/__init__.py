@@ -1,0 +1,1 @@
+"""Ordinary problems that are hard to train, with their answers."""
