@@ -27,7 +27,7 @@ class Scores(NamedTuple):
 
     objective: Array
     penalty: Array
-    violated: Array  # 1 if the path broke the constraint
+    shortfall: Array  # of the constraint, integrated over time
 
     @classmethod
     def joined(cls, parts: Iterable[Scores]) -> Scores:
@@ -55,7 +55,7 @@ class Recording(NamedTuple):
     inputs: Array  # the standardised observations at each step
     objective: Array
     penalty: Array
-    violated: Array
+    shortfall: Array
 
 
 @functools.cache
@@ -145,7 +145,7 @@ class Engine:
     def _scores(self, results: Any) -> Scores:
         objective, violation = self.to_host(results[: layout.WEIGHT]).astype(float)
         model = self.plan.model
-        return Scores(objective, violation * (model.penalty * model.h), violation > 0)
+        return Scores(objective, violation * (model.penalty * model.h), violation * model.h)
 
     def scores(self, sampler: Sampler, paths: range) -> Scores:
         return Scores.joined(map(self._scores, self._launches(sampler, paths)))

@@ -81,4 +81,4 @@ def check_gradient(
                 break
     if flat:
         raise ValueError("There is no gradient to check: no weight affects the objective. Try another seed or policy.")
-    return GradientCheck(errors, float(scores.violated.mean()))
+    return GradientCheck(errors, float(np.mean(scores.shortfall > 0)))

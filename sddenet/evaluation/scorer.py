@@ -24,7 +24,8 @@ from sddenet.support.errors import REMEDY, DivergenceError
 from sddenet.support.mpi import ALONE, Ranks
 
 from .divergence import explain
-from .estimates import Comparison, Estimate, mean_and_error
+from .estimates import Comparison, Estimate
+from .intervals import reported
 
 
 def as_policy(model: Model, policy: Any) -> Policy | Rule:
@@ -87,14 +88,20 @@ class Scorer:
             return self.losses(scores._replace(penalty=np.minimum(scores.penalty, np.quantile(scores.penalty, 0.998))))
 
     def compare(self, scores: Scores, other: Scores) -> Comparison:
-        ours, theirs, paired = self.costs(scores), self.costs(other), self.sampler.paired
-        return Comparison(*mean_and_error(self.model.sign * theirs, paired), *mean_and_error(ours - theirs, paired))
+        theirs, difference = (
+            self.estimate(other),
+            reported(self.losses(scores) - self.losses(other), self.sampler.paired),
+        )
+        violations = theirs.penalty, theirs.violations, theirs.violation_size
+        total = theirs.mean + self.model.sign * theirs.penalty
+        return Comparison(theirs.mean, theirs.stderr, *difference, *violations, total)
 
     def estimate(self, scores: Scores, reference: Scores | None = None) -> Estimate:
-        objective = mean_and_error(self.model.sign * self.costs(scores), self.sampler.paired)
+        objective = reported(self.model.sign * self.costs(scores), self.sampler.paired)
         comparison = None if reference is None else self.compare(scores, reference)
-        penalty, violations = float(scores.penalty.mean()), float(scores.violated.mean())
-        return Estimate(*objective, self.paths, penalty, violations, str(self.risk or "mean"), comparison)
+        penalty, violations = float(scores.penalty.mean()), float(np.mean(scores.shortfall > 0))
+        size = float(scores.shortfall.mean()) / violations if violations else 0.0
+        return Estimate(*objective, self.paths, penalty, violations, str(self.risk or "mean"), comparison, size)
 
     def solution_scores(self) -> Scores | None:
         """The problem's own known policy, if it has one that stays finite here."""

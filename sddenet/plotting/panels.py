@@ -41,16 +41,17 @@ def _objective_name(settings: Sequence[dict[str, Any]]) -> str:
 
 
 def training_curves(axes: Axes, groups: Groups, x: str, gap: bool) -> None:
-    """The objective on each run's validation paths, or its gap to the reference policy there."""
+    """The objective with its penalty on each run's validation paths, or its gap to the reference policy there."""
     entries = {}
     drawn: list[float] = []
     for index, (name, results) in enumerate(groups.items()):
         for result in results:
-            values, reference = result.curve["objective"], result.curve_reference
+            sign = -1 if result.problem["maximize"] else 1
+            values, reference = result.curve["objective"] + sign * result.curve["penalty"], result.curve_reference
             if gap and not reference:
                 continue
             if gap and reference:
-                values = 100 * (values - reference) / abs(reference) * (-1 if result.problem["maximize"] else 1)
+                values = 100 * (values - reference) / abs(reference) * sign
             elif reference is not None:
                 entries["reference"] = axes.axhline(reference, color="0.3", linestyle=":", linewidth=1)
             marker = "" if result.residuals is None else "o"  # Hybrid-Now has a point for its guide and each pass

@@ -11,7 +11,7 @@ import numpy as np
 from sddenet.kernels.rollout import controls
 from sddenet.support.checks import Array
 
-CONSTANT = 1e-6  # a value whose deviation is a smaller share of its size does not vary
+CONSTANT = 1e-12  # a value whose range is a smaller share of its size varies only by rounding
 MAPS: dict[int, Callable[[Any], Any]] = {
     controls.IDENTITY: lambda z: z,
     controls.SOFTPLUS: lambda z: np.logaddexp(z, 0.0),
@@ -30,7 +30,9 @@ class Standardiser:
         """For samples (rows, size), taken together. A value that is always zero gets the `fallback` scale."""
         centre = np.mean([rows.mean(axis=0, dtype=float) for rows in samples], axis=0)
         deviation = np.sqrt(np.mean([np.mean((rows - centre) ** 2, axis=0) for rows in samples], axis=0))
-        scale = np.where(deviation > CONSTANT * abs(centre), deviation, abs(centre))
+        extent = np.ptp([extreme(rows, axis=0) for rows in samples for extreme in (np.min, np.max)], axis=0)
+        rounding = max(CONSTANT, 4 * np.finfo(samples[0].dtype).eps)
+        scale = np.where(extent > rounding * abs(centre), deviation, abs(centre))
         return cls(centre, 1 / np.where(scale > 0, scale, fallback))
 
     def __call__(self, values: Any) -> Any:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import os
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
@@ -9,7 +10,7 @@ from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
 
 import numpy as np
 
-from sddenet.evaluation.estimates import Comparison, Estimate
+from sddenet.evaluation.estimates import Comparison, Estimate, known
 from sddenet.model.problem import Problem
 from sddenet.model.traced import Model
 from sddenet.policies.policy import Policy
@@ -103,9 +104,9 @@ class Result:
             rows.append(("critic's value at time 0", f"{self.policy.start_value:.6g}"))
             rows.append(("largest residual", f"{self.policy.residuals.max():.3g}"))
         if self.half_step and self.test:
-            change = plus_minus(
-                self.half_step.mean - self.test.mean, (self.half_step.stderr**2 + self.test.stderr**2) ** 0.5
-            )
+            sign, finer = -1 if self.problem["maximize"] else 1, self.half_step
+            moved = finer.mean - self.test.mean + sign * (finer.penalty - self.test.penalty)
+            change = plus_minus(moved, math.hypot(finer.stderr, self.test.stderr))
             rows.append(
                 ("at half the step", f"{plus_minus(self.half_step.mean, self.half_step.stderr)}, a change of {change}")
             )
@@ -132,7 +133,7 @@ class Result:
             "skipped": self.skipped,
             "notes": self.notes,
             "gain_over_constant": constant and -constant.difference,
-            "gain_stderr": constant and constant.difference_stderr,
+            "gain_stderr": constant and known(constant.difference_stderr),
             "half_step": half_step and half_step.summary(),
             "parameters": self.policy.parameter_count,
             "problem": self.problem["name"],

@@ -25,7 +25,9 @@ def test_the_papers_problems(problem, gap):
     result = train(problem())
     assert abs(result.test.gap) < gap
     assert result.levelled_off
-    assert result.constant.difference < -5 * result.constant.difference_stderr
+    constant = result.constant  # a few of its paths may break the constraint, which leaves no paired error bar
+    error = constant.stderr + result.test.stderr if constant.violations else constant.difference_stderr
+    assert constant.difference + constant.penalty < -5 * error
 
 
 @pytest.mark.slow

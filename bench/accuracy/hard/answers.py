@@ -1,4 +1,4 @@
-"""Optimal objectives of the Euler problems, in plain NumPy. They use a problem's methods and nothing else of sddenet."""
+"""Optimal objectives of the Euler problems, in plain NumPy. They use only a problem's own methods."""
 
 from __future__ import annotations
 

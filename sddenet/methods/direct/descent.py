@@ -9,12 +9,14 @@ from typing import Any
 
 import numpy as np
 
+from sddenet.engine import new_engine
 from sddenet.evaluation.divergence import explain
 from sddenet.kernels.rollout import controls
 from sddenet.methods.calibration import initialise_scaling, restandardise
 from sddenet.methods.constant import best_constant
 from sddenet.methods.method import Context, restored
 from sddenet.methods.pilot import Pilot
+from sddenet.methods.precision import needs_float64
 from sddenet.methods.stepper import Stepper
 from sddenet.model.sampling import Sampler, fixed_history, generator
 from sddenet.model.traced import Model
@@ -50,6 +52,7 @@ class DescentState:
     revived: int = 0
     levelled_off: bool | None = None
     done: bool = False
+    widened: bool = False  # whether float32 gave way to float64
 
 
 class Descent:
@@ -61,22 +64,37 @@ class Descent:
 
     def __init__(self, model: Model, settings: Settings, context: Context) -> None:
         self.model, self.settings, self.context, self.schedule = model, settings, context, settings.schedule
-        self.validation = Validation(model, settings, context)
+        self._validations: dict[str, Validation] = {}
+
+    @property
+    def dtype(self) -> str:
+        return "float64" if self.state.widened else self.settings.dtype
+
+    @property
+    def validation(self) -> Validation:
+        if self.dtype not in self._validations:
+            self._validations[self.dtype] = Validation(
+                self.model, replace(self.settings, dtype=self.dtype), self.context
+            )
+        return self._validations[self.dtype]
 
     @cached_property
     def pilot(self) -> Pilot:
         return Pilot(self.model, self.settings.seed, self.settings.risk, self.context.poll)
 
     def start(self, start: Network | Policy) -> None:
-        model, policy, watch = self.model, start, self.validation.curve
+        model, policy = self.model, start
         if isinstance(policy, Network):
             policy = new_policy(model, policy, fixed_history(model) is None, generator(self.settings.seed, "weights"))
-        self._new_stepper(policy, 0)  # refuses a policy that does not fit the problem or the memory, before the pilots
+        # Before the pilots, refuse a policy that does not fit the problem or the memory.
+        new_engine(model, policy, self.context.device, self.settings.dtype, self.settings.batch_size, training=True)
         constant, scales = best_constant(self.pilot)
         if isinstance(start, Network) and not policy.network.plain:
             policy = initialise_scaling(self.pilot, policy, constant, scales)
         self.state = DescentState(policy, policy, constant, scales)
+        self._check_precision(policy)
         self._begin(policy)
+        watch = self.validation.curve
         with np.errstate(all="ignore"):
             self.state.start_loss = float(watch.losses(watch.run(self.stepper.engine)).mean())
         self._revive()
@@ -94,11 +112,15 @@ class Descent:
         """For the round of that iteration. The paper has textbook Adam, and no antithetic pairs."""
         settings, context, paper = self.settings, self.context, self.settings.preset is not None
         batch = settings.batch_size * self.schedule.batch_factor(self.schedule.round_at(iteration))
-        sampler = Sampler(self.model, settings.seed, "train", settings.dtype, paired=not paper)
+        sampler = Sampler(self.model, settings.seed, "train", self.dtype, paired=not paper)
         return Stepper(
             sampler, policy, context.device, batch, textbook_adam if paper else clipped_adam,
             risk=settings.risk, ranks=context.ranks, poll=context.poll,
         )  # fmt: skip
+
+    def _check_precision(self, policy: Policy) -> None:
+        if self.dtype == "float32" and self.settings.preset is None:
+            self.state.widened = self.context.ranks.on_first(lambda: needs_float64(self.pilot, policy))
 
     def _begin(self, policy: Policy) -> None:
         """A fresh optimiser, with the risk's level set from the validation paths."""
@@ -206,4 +228,5 @@ class Descent:
         state.done = state.iteration == schedule.ends[-1] or (schedule.iterations is None and settled)
         if not state.done:
             fixed = policy.network.plain or policy.network.slope_bound  # a bound goes by the scales
+            self._check_precision(state.best)
             self._begin(state.best if fixed else restandardise(self.pilot, state.best))

@@ -36,12 +36,12 @@ def _samples(scorer: Scorer, policies: dict[str, Policy | Rule], objective: Arra
 
 
 def _curve_reference(descent: Descent) -> float | None:
-    """The known solution on the validation paths, as a level for the training curve."""
+    """The known solution on the validation paths, with its penalty, as a level for the training curve."""
     model, curve = descent.model, descent.validation.curve
     sampler = Sampler(model, descent.settings.seed, "validation", "float64", paired=curve.sampler.paired)
     scorer = Scorer(model, sampler, curve.paths, curve.device.host, curve.risk, poll=curve.poll)
     with contextlib.suppress(DivergenceError):
-        return scorer.estimate(scorer.scores(model.problem.solution)).mean
+        return model.sign * float(scorer.losses(scorer.scores(model.problem.solution)).mean())
     return None
 
 

@@ -22,6 +22,7 @@ from .descent import Descent
 from .evidence import add_evidence
 from .settings import ASKED, require_room, resolve
 
+WIDENED = "Training ran in float64, as float32 cannot resolve this problem."
 DEAD_OUTPUT = "A ReLU output ended dead: its control is always at the bound. Use output='smooth'."
 
 
@@ -83,6 +84,8 @@ class GlobalMethod(Method[Result]):
 
     def result(self, problem: dict[str, Any]) -> Result:
         descent, state, notes = self.descent, self.descent.state, []
+        if state.widened:
+            notes.append(WIDENED)
         if state.revived:
             notes.append(f"A ReLU output was dead and had its weights' signs flipped ({state.revived} times).")
         if state.retreats:

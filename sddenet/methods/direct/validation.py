@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 from sddenet.engine.base import Engine, Scores
-from sddenet.evaluation.estimates import mean_and_error
+from sddenet.evaluation.intervals import mean_and_error
 from sddenet.evaluation.scorer import Scorer
 from sddenet.methods.method import Context
 from sddenet.model.sampling import Sampler

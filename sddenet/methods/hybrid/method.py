@@ -142,7 +142,6 @@ class HybridNow(Method[Result]):
         brief = replace(settings, batch_size=BATCH, schedule=Schedule(GUIDE_ITERATIONS, PEAK_RATE))
         self.context, self.descent = context, Descent(self.model, brief, context)
         self.fitter = Fitter(context.device, settings.dtype, settings.batch_size, settings.seed, context.poll)
-        self.scorer = self.descent.validation.scorer(VALIDATION_PATHS)
         self.current, self.curve = HybridState(), cast(tuple[CurvePoint, ...], ())
         self._pass: BackwardPass | None = None
         if not (saved and saved.checkpoint):
@@ -176,13 +175,15 @@ class HybridNow(Method[Result]):
         return max(spread_of(self.losses, self.descent.state.start_loss), 0.05 * abs(float(self.losses.mean()))) or 1.0
 
     def _validated(self, policy: Policy | Rule, name: str = "the guide") -> tuple[Array, CurvePoint]:
-        scores, validation = self.scorer.scores(as_policy(self.model, policy), name), self.descent.validation
+        validation = self.descent.validation
+        scorer = validation.scorer(VALIDATION_PATHS)
+        scores = scorer.scores(as_policy(self.model, policy), name)
         on_curve = Scores(*(part[: validation.curve.paths] for part in scores))
-        return self.scorer.capped_losses(scores), validation.point(self.fitter.iteration, on_curve)
+        return scorer.capped_losses(scores), validation.point(self.fitter.iteration, on_curve)
 
     def _new_pass(self) -> BackwardPass:
         pilot, guide, state = self.descent.pilot, self.guide, self.current
-        controls = pilot.record(guide).u
+        controls, self.fitter.dtype = pilot.record(guide).u, self.descent.dtype
         scales = np.maximum(cast(Array, self.descent.state.scales), controls.std(axis=(0, 1)))
         fresh = new_policy(self.model, self.network, False, generator(0))
         bounds, simulator = (fresh.outputs.low, fresh.outputs.high), WindowSimulator(self.window, self.context.device)
