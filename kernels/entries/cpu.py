@@ -29,14 +29,16 @@ from sddenet.kernels.targets.cpu.tiles import Tape
 
 class LaunchInputs(NamedTuple):
     fresh: int  # whether the gradient starts from zero
-    history: int  # an address, as is `noise`
+    history: int  # an address, as are the next two
     noise: int
+    weights: int
+    policies: int  # sets of weights, end to end, that each run on all the job's paths
 
 
 _CHANGING = *Job._fields, *LaunchInputs._fields
 _STANDING = (
     "shares frames_size gradient_size "
-    "ints reals weights paths frames scratch results gradient "  # addresses of buffers
+    "ints reals paths frames scratch results gradient "  # addresses of buffers
     "observe cell step terminal"  # and of functions
 )
 ORDER = np.dtype([(name, np.int64) for name in (*_CHANGING, *_STANDING.split())], align=True)
@@ -55,14 +57,15 @@ def _run_share(board: Rows, share: int, rows: Rows, reals: Rows, ints: Rows) -> 
     gradient = pointer(o.gradient, rows)[share * o.gradient_size :]
     for i in range(o.gradient_size if o.fresh else 0):
         gradient[i] = 0.0
-    tiles = (job.count + width - 1) // width
+    each = (job.count + width - 1) // width
+    tiles = each * o.policies
     for index in range(tiles * share // o.shares, tiles * (share + 1) // o.shares):
         slot = index if job.recording else share
         tile = Tile(
             plan,
             ints,
             pointer(o.reals, reals),
-            pointer(o.weights, reals),
+            pointer(o.weights, reals)[index // each * plan.weight_count :],
             pointer(o.paths, rows)[slot * plan.paths_size :],
             pointer(o.scratch, rows)[share * plan.scratch_size :],
             pointer(o.results, rows)[index * RESULT_ROWS :],
@@ -70,7 +73,7 @@ def _run_share(board: Rows, share: int, rows: Rows, reals: Rows, ints: Rows) -> 
         mask = -1 if o.frames_size > 2 * plan.frame_size else 1
         rollout(
             tile, Tape(pointer(o.frames, rows)[slot * o.frames_size :], mask, gradient), job,
-            pointer(o.history, reals), pointer(o.noise, reals), index * width,
+            pointer(o.history, reals), pointer(o.noise, reals), index % each * width,
             function(o.observe), function(o.cell), function(o.step), function(o.terminal),
         )  # fmt: skip
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 from sddenet.model.step import Rule
 from sddenet.model.traced import Model
 from sddenet.policies.policy import Policy
+from sddenet.tracing.graph import Graph
 
 from .base import Engine
 from .cpu import CpuEngine
@@ -13,7 +14,7 @@ from .plan import make_plan
 
 
 def new_engine(
-    model: Model, policy: Policy | Rule, device: Device, dtype: str, paths: int, *, training: bool = False
+    model: Model, policy: Policy | Rule | Graph, device: Device, dtype: str, paths: int, *, training: bool = False
 ) -> Engine:
     """An engine tuned for `paths` at a time. Only one made for `training` gives gradients."""
     plan = make_plan(model, policy, dtype)

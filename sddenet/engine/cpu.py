@@ -21,13 +21,13 @@ from sddenet.kernels import layout
 from sddenet.kernels.entries.cpu import ORDER, ORDER_START, UNFINISHED, LaunchInputs
 from sddenet.kernels.layout import LayerStorage
 from sddenet.kernels.targets.cpu.simd import host_simd, target_machine
-from sddenet.model.sampling import Draws
+from sddenet.model.sampling import Draws, Sampler
 from sddenet.support import limits
 from sddenet.support.checks import Array
 from sddenet.tracing.emit import IMPORTS, SIGNATURE
 
 from . import cache
-from .base import Engine, Sums, cell_source
+from .base import Engine, Scores, Sums, cell_source
 from .device import Device
 from .plan import Plan
 
@@ -126,7 +126,8 @@ class CpuEngine(Engine):
         self._order = self._board[ORDER_START:].view(ORDER)[0]
         self._buffers: dict[str, Array] = {}
         self._compile()
-        for name, array in ("ints", self._ints), ("reals", self.reals), ("weights", self.weights):
+        self._population = self.weights[None]
+        for name, array in ("ints", self._ints), ("reals", self.reals):
             self._order[name] = array.ctypes.data
         self._order["gradient_size"] = gradient_size
         self._reserve("scratch", self._shares * scratch_size)
@@ -167,12 +168,15 @@ class CpuEngine(Engine):
         self._work(self._board.ctypes.data, post, helper, None, None, None)
 
     def _launch(self, job: layout.Job, draws: Draws, fresh: bool) -> Array:
-        needs = -(-job.count // self.width), bool(job.recording)
+        policies = len(self._population)
+        needs = policies * -(-job.count // self.width), bool(job.recording)
         if needs != self._reserved:
             self._prepare(*needs)
             self._reserved = needs
         noise = 0 if draws.noise is None else draws.noise.ctypes.data
-        inputs = LaunchInputs(fresh=fresh and job.backward, history=draws.history.ctypes.data, noise=noise)
+        inputs = LaunchInputs(
+            fresh and job.backward, draws.history.ctypes.data, noise, self._population.ctypes.data, policies
+        )
         self._board[ORDER_START : ORDER_START + len(job) + len(inputs)] = job + inputs
         for i, helper in enumerate(self._helpers):
             if helper is None or helper.done():
@@ -186,10 +190,23 @@ class CpuEngine(Engine):
             while self._board[UNFINISHED]:
                 time.sleep(1e-5)
                 self._serve(0, False)
-        results = self._results.swapaxes(0, 1).reshape(layout.RESULT_ROWS, -1)[:, : job.count]
+        results = self._results.swapaxes(0, 1).reshape(layout.RESULT_ROWS, policies, -1)[..., : job.count]
+        results = results.reshape(layout.RESULT_ROWS, -1)
         if job.backward:
             self._totals = results.sum(axis=1, dtype=float) + (0.0 if fresh else self._totals)
         return results
+
+    def scores_of_many(self, weights: Array, sampler: Sampler, paths: int, iteration: int) -> Scores:
+        """Each row of `weights` on the same few paths of an iteration. The scores are (policies, paths)."""
+        parts, chunk, at_once = [], self.chunk, max(self.chunk // paths, 1)
+        try:
+            self.chunk = paths
+            for first in range(0, len(weights), at_once):
+                self._population = np.ascontiguousarray(weights[first : first + at_once], self.dtype)
+                parts += map(self._scores, self._launches(sampler, range(paths), iteration, paths))
+        finally:
+            self._population, self.chunk = self.weights[None], chunk
+        return Scores(*(part.reshape(len(weights), paths) for part in Scores.joined(parts)))
 
     def _sums(self) -> Sums:
         return Sums(functools.reduce(np.add, self._gradients.sum(axis=0).take(self._gradient_index)), self._totals)

@@ -28,7 +28,7 @@ from sddenet.policies.policy import Policy, constant_policy
 from sddenet.policies.scaling import OutputMap
 from sddenet.support.checks import Array
 from sddenet.tracing.emit import Emitted, emit
-from sddenet.tracing.graph import Node
+from sddenet.tracing.graph import Graph, Node
 from sddenet.tracing.terms import FOREVER, Term, unique
 
 # A growing recursion amplifies its rounding errors. Beyond this growth, a memory is summed afresh.
@@ -163,10 +163,14 @@ def _bounds(model: Model, outputs: OutputMap, dtype: np.dtype[Any]) -> Array:
     return np.column_stack([outputs.offset, outputs.scale, outputs.gain, outputs.shift, low, high])
 
 
-def make_plan(model: Model, given: Policy | Rule, dtype: str) -> Plan:
+def make_plan(model: Model, given: Policy | Rule | Graph, dtype: str) -> Plan:
+    """A graph stands for a rule whose first outputs are the control. A recording holds the rest too."""
     is_network = isinstance(given, Policy)
     policy = given if isinstance(given, Policy) else constant_policy(model)
-    observation = given.observation(model) if isinstance(given, Policy) else model.rule(given)
+    if isinstance(given, Policy):
+        observation = given.observation(model)
+    else:
+        observation = given if isinstance(given, Graph) else model.rule(given)
     terms, warm, cell = unique([*model.terms, *observation.terms]), policy.warm, policy.layout.cell
     *term_rows, end = np.cumsum([model.m + model.noises, *map(model.term_size, terms)]).tolist()
     frame, layers = _frame(model, policy, end, observation.size, is_network)
@@ -209,8 +213,8 @@ def make_plan(model: Model, given: Policy | Rule, dtype: str) -> Plan:
         maps=ints.add(policy.outputs.maps),
         numbers=reals.add([model.h, math.sqrt(model.h), model.sign, model.penalty * model.h, 0.0, 0.0]),
         times=reals.add(policy.clock),
-        centre=reals.add(policy.inputs.centre if is_network else np.zeros(model.m)),
-        inverse_scale=reals.add(policy.inputs.inverse_scale if is_network else np.ones(model.m)),
+        centre=reals.add(policy.inputs.centre if is_network else np.zeros(observation.size)),
+        inverse_scale=reals.add(policy.inputs.inverse_scale if is_network else np.ones(observation.size)),
         bounds=reals.add(_bounds(model, policy.outputs, np.dtype(dtype))),
         past_controls=reals.add(model.past_controls(origin + 1)),
         observe=_add_function(observe, ints, reals),

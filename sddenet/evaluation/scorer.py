@@ -22,6 +22,7 @@ from sddenet.support import checks, limits
 from sddenet.support.checks import Array
 from sddenet.support.errors import REMEDY, DivergenceError
 from sddenet.support.mpi import ALONE, Ranks
+from sddenet.tracing.graph import Graph
 
 from .divergence import explain
 from .estimates import Comparison, Estimate
@@ -55,7 +56,7 @@ class Scorer:
         self.model, self.sampler, self.paths, self.device = model, sampler, paths, device
         self.risk, self.ranks, self.poll = risk, ranks, poll
 
-    def engine(self, policy: Policy | Rule) -> Engine:
+    def engine(self, policy: Policy | Rule | Graph) -> Engine:
         return new_engine(self.model, policy, self.device, self.sampler.dtype, self.paths)
 
     def run(self, engine: Engine) -> Scores:
@@ -63,7 +64,7 @@ class Scorer:
         engine.poll = self.poll
         return Scores.joined(self.ranks.collect(engine.scores(self.sampler, self.ranks.share(self.paths))))
 
-    def scores(self, policy: Policy | Rule, name: str = "the policy") -> Scores:
+    def scores(self, policy: Policy | Rule | Graph, name: str = "the policy") -> Scores:
         """Raises DivergenceError if any path is not finite."""
         engine = self.engine(policy)
         scores = self.run(engine)

@@ -17,6 +17,7 @@ from sddenet.model.step import Rule
 from sddenet.model.traced import Model
 from sddenet.policies.policy import Policy, constant_policy
 from sddenet.support.checks import Array
+from sddenet.tracing.graph import Graph
 
 VALUES = 2**17  # states and controls in one pilot, at most
 FEWEST_PATHS, MOST_PATHS, RECORDED_PATHS = 64, 1024, 256
@@ -54,7 +55,7 @@ class Pilot:
             self.engine.set_risk(self.risk.kind, self.risk.slope, level)
         return self._biases(self.engine.gradient(self.sampler, range(self.paths)).gradient) / self.paths
 
-    def record(self, policy: Policy | Rule) -> Recording:
+    def record(self, policy: Policy | Rule | Graph) -> Recording:
         engine = self.scorer.engine(policy)
         engine.poll = self.scorer.poll
         return engine.record(self.sampler, range(min(self.paths, RECORDED_PATHS)))
