@@ -15,8 +15,11 @@ import h5py
 import numpy as np
 
 from .files import replacing
+from .heaps import require_whole_heaps
 
 FORMAT, VERSION = "sddenet", 2
+CHECKSUM = "_crc32"  # ends the name of the attribute that holds a text attribute's
+_VERSION_1_RULES = "midpoint", "trapezoid"
 _DAMAGE = OSError, LookupError, TypeError, ValueError, AttributeError, RuntimeError, OverflowError, SystemError
 
 
@@ -63,6 +66,8 @@ def reading(path: str | os.PathLike[str], *kinds: str) -> Iterator[h5py.File]:
     refusal = None
     try:
         with stream, h5py.File(stream, "r") as file:
+            size = os.fstat(stream.fileno()).st_size
+            require_whole_heaps(stream, size)
             if str(file.attrs.get("format")) != FORMAT:
                 refusal = (
                     "is an HDF5 file, but not one of sddenet's. Give a file written by `sddenet train` or result.save."
@@ -72,7 +77,7 @@ def reading(path: str | os.PathLike[str], *kinds: str) -> Iterator[h5py.File]:
             elif file.attrs["kind"] not in kinds:
                 refusal = f"holds a {file.attrs['kind']}, and a {' or '.join(kinds)} is needed here."
             else:
-                _require_self_contained(file, os.fstat(stream.fileno()).st_size)
+                _require_self_contained(file, size)
                 yield file
     except _DAMAGE as error:
         refusal = f"is damaged or is not an sddenet results file ({error}). Restore it from a copy, or train again."
@@ -101,12 +106,33 @@ def get_json(group: h5py.Group, name: str) -> Any:
 
 
 def put_attributes(group: h5py.Group, values: dict[str, Any]) -> None:
-    """None is left out."""
+    """None is left out. HDF5 has no checksum for text, so each gets its own."""
+    texts = {name: value for name, value in values.items() if isinstance(value, str)}
     group.attrs.update({name: value for name, value in values.items() if value is not None})
+    group.attrs.update({name + CHECKSUM: zlib.crc32(text.encode()) for name, text in texts.items()})
+
+
+def _is_plausible(group: h5py.Group, name: str, text: str) -> bool:
+    """Whether text without a checksum is what format 1 could have held. Its readers check the other words."""
+    if group.file.attrs["format_version"] != 1:
+        return True
+    if name == "risk":
+        while "settings" not in group and group.name != "/":
+            group = group.parent
+        return bool(text == get_json(group, "settings")["risk"])
+    return name != "rule" or text in _VERSION_1_RULES
 
 
 def get_attributes(group: h5py.Group) -> dict[str, Any]:
-    return {name: value.item() if isinstance(value, np.generic) else value for name, value in group.attrs.items()}
+    stored = {name: value.item() if isinstance(value, np.generic) else value for name, value in group.attrs.items()}
+    values = {name: value for name, value in stored.items() if not name.endswith(CHECKSUM)}
+    for name, text in values.items():
+        if name + CHECKSUM in stored:
+            if stored[name + CHECKSUM] != zlib.crc32(text.encode()):
+                raise ValueError(f"{name} in {group.name} does not match its checksum")
+        elif isinstance(text, str) and not _is_plausible(group, name, text):
+            raise ValueError(f"{name} in {group.name} cannot be {text!r}")
+    return values
 
 
 def get_arrays(group: h5py.Group) -> dict[str, Any]:

@@ -12,6 +12,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 from processes import QUICK, TESTS, assert_same_run
 
 import sddenet as sd
+from sddenet.support.hdf5 import CHECKSUM
 
 FINISHED, UNFINISHED = (TESTS / "data" / f"version-1-{name}.h5" for name in ("finished", "unfinished"))
 PROBLEM = sd.problems.Portfolio(steps=5)  # of both
@@ -101,7 +102,7 @@ def test_plain_h5py_reads_it_and_the_docs_name_every_part(tmp_path):
         parts = [
             part for name in ("/", "policy", "curve", "samples", "test") for part in (*file[name], *file[name].attrs)
         ]
-    assert [part for part in parts if f"`{part}`" not in docs] == []
+    assert [part for part in parts if f"`{part.removesuffix(CHECKSUM)}`" not in docs] == []
 
 
 def test_an_existing_file_is_replaced_only_when_asked(copied):
