@@ -41,7 +41,8 @@ _PACKAGE = Path(__file__).parents[1], Path(__file__).parents[2] / "cli"  # the s
 _LIBRARIES = (str(Path(np.__file__).parents[1]), sysconfig.get_path("stdlib"), "<")
 
 
-def _is_users(filename: str) -> bool:
+def is_users(filename: str) -> bool:
+    """Whether code is the user's own, and not a library's."""
     if filename.startswith(("<stdin", "<string", "<ipython", "<python-input")):
         return True
     return not filename.startswith(_LIBRARIES) and not any(Path(filename).is_relative_to(own) for own in _PACKAGE)
@@ -51,7 +52,7 @@ def location(method: Any, error: BaseException | None = None) -> tuple[str, str]
     """The user's innermost line in a traceback, or else the method's first, and its text."""
     name, code = getattr(method, "__name__", str(method)), getattr(method, "__code__", None)
     frames = traceback.extract_tb(error.__traceback__) if error else []
-    frames = [f for f in frames if _is_users(f.filename) or (code and f.filename == code.co_filename)]
+    frames = [f for f in frames if is_users(f.filename) or (code and f.filename == code.co_filename)]
     if frames:
         return f"{frames[-1].filename}, line {frames[-1].lineno}, in {frames[-1].name}", frames[-1].line or ""
     return (f"{code.co_filename}, line {code.co_firstlineno}, in {name}" if code else name), ""
