@@ -4,11 +4,10 @@ from __future__ import annotations
 
 import ast
 import dataclasses
-import importlib.util
+import functools
 import inspect
 import math
 import re
-import sys
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
@@ -18,13 +17,13 @@ import numpy as np
 from sddenet.model.parameters import constructor_arguments, rebuilt
 from sddenet.model.pde import PDE
 from sddenet.model.problem import Problem
-from sddenet.model.traced import Model
 from sddenet.problems import BUILT_IN, PDES
-from sddenet.results.provenance import describe, is_stored, plain_parameters, problem_differences
-from sddenet.results.result import Result
+from sddenet.results.effects import require_effects
+from sddenet.results.provenance import note_typed
 from sddenet.support import checks
-from sddenet.support.errors import blaming
 from sddenet.support.mpi import launched_ranks
+
+from .modules import run_file
 
 NAMED: dict[str, type] = {**BUILT_IN, **PDES}
 _BASES = Problem, PDE
@@ -86,18 +85,13 @@ def parse_assignments(assignments: Iterable[str]) -> dict[str, Any]:
 def _from_file(path: Path, name: str) -> Any:
     if not path.is_file():
         raise ValueError(f"There is no file {path}. Give the problem as FILE.py:Class.")
-    spec = importlib.util.spec_from_file_location(f"sddenet_user_{path.stem}", path)
-    assert spec is not None and spec.loader is not None
-    module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
-    sys.path.append(str(path.resolve().parent))  # as for a script, so that it can import its neighbours
-    with blaming(path):
-        spec.loader.exec_module(module)
+    module = run_file(path)
     found = {
         key: value
         for key, value in vars(module).items()
         if isinstance(value, _BASES) or (isinstance(value, type) and issubclass(value, _BASES) and value not in _BASES)
     }
-    own = [key for key, value in found.items() if value.__module__ == spec.name and isinstance(value, type)]
+    own = [key for key, value in found.items() if value.__module__ == module.__name__ and isinstance(value, type)]
     if not found:
         raise ValueError(f"{path} defines no subclass of sddenet.Problem or sddenet.PDE.")
     if not name and len(own) != 1:
@@ -149,17 +143,35 @@ def _example(kind: type, argument: inspect.Parameter) -> Any:
     return _EXAMPLES.get(choices.pop()) if len(choices) == 1 else None
 
 
-def build_problem(source: Any, values: dict[str, Any]) -> Any:
+def required_arguments(source: Any) -> list[str]:
+    arguments = constructor_arguments(source) if isinstance(source, type) else {}
+    return [name for name, item in arguments.items() if item.default is item.empty]
+
+
+def assemble(source: Any, values: dict[str, Any]) -> Any:
     """A problem or a PDE from its class or an instance, with values as they were typed."""
     values = {name: value for name, value in values.items() if not name.startswith(POLICY)}
     arguments = constructor_arguments(source) if isinstance(source, type) else {}
-    if missing := [name for name, item in arguments.items() if item.default is item.empty and name not in values]:
+    if missing := [name for name in required_arguments(source) if name not in values]:
         raise ValueError(f"{source.__name__} has no default for {missing[0]}. Add --set {missing[0]}=VALUE.")
 
     def convert(name: str, value: Any, current: Any) -> Any:
         return _like(name, value, _example(source, arguments[name]) if name in arguments else current)
 
-    return rebuilt(source, values, convert)
+    problem = rebuilt(source, values, convert)
+    note_typed(problem, values)
+    return problem
+
+
+def require_set_values_act(source: Any, grid: dict[str, list[Any]], names: Iterable[str]) -> None:
+    if names := [name for name in names if not name.startswith(POLICY)]:
+        require_effects(functools.partial(assemble, source), grid, names)
+
+
+def build_problem(source: Any, values: dict[str, Any], new: Iterable[str] | None = None) -> Any:
+    """As `assemble`, but refuses any of the `new` names, by default all, whose value has no effect."""
+    require_set_values_act(source, {name: [value] for name, value in values.items()}, values if new is None else new)
+    return assemble(source, values)
 
 
 def network_settings(values: dict[str, Any], options: dict[str, Any]) -> dict[str, Any]:
@@ -178,41 +190,3 @@ def wants_mpi(flag: bool | None) -> bool:
             "or --no-mpi if each has a run and a file of its own."
         )
     return bool(flag)
-
-
-def problem_of(saved: Result | None, spec: str | None, values: dict[str, Any]) -> Any:
-    """The problem that a run was trained on, with its saved parameters unless `values` changes them."""
-    if fixed := [name for name in values if name.startswith(POLICY)]:
-        raise ValueError(f"{fixed[0]} cannot be changed after training. Leave it out.")
-    if spec is not None:
-        source = find_problem(spec)
-    elif saved and saved.problem["built_in"]:
-        source = BUILT_IN[checks.choice("problem", saved.problem["name"], BUILT_IN)]
-    else:
-        owner = f"This run was trained on your own {saved.problem['name']}" if saved else "No results file was given"
-        raise ValueError(f"{owner}. Name the problem with --problem, as in --problem model.py:Class.")
-    kind = source if isinstance(source, type) else type(source)
-    if saved is None or (BUILT_IN.get(saved.problem["name"]) is not kind and saved.problem["name"] != kind.__name__):
-        return build_problem(source, values)
-    kept = {name: value for name, value in saved.problem["parameters"].items() if is_stored(value)}
-    unsaved = [name for name in saved.problem["parameters"] if name not in kept and name not in values]
-    if unsaved and saved.problem["built_in"]:
-        raise ValueError(f"{unsaved[0]} could not be stored in the file. Give it with --set, or use sd.evaluate.")
-    return build_problem(source, _overrides(source, kept, values) | values)
-
-
-def _overrides(source: Any, kept: dict[str, Any], values: dict[str, Any]) -> dict[str, Any]:
-    """The saved values that the problem would not arrive at by itself. Derived ones then follow `values`."""
-    accepted = constructor_arguments(source) if isinstance(source, type) else {}
-    required = [name for name, item in accepted.items() if item.default is item.empty]
-    overrides = {name: value for name, value in (values | kept).items() if name in required}
-    for names in accepted or getattr(source, "__dataclass_fields__", {}), kept:
-        own = plain_parameters(build_problem(source, overrides))
-        known = [name for name in names if name in kept and (name in own or name in Problem._settings)]
-        overrides |= {name: kept[name] for name in known if own.get(name) != kept[name]}
-    return overrides
-
-
-def changes_since(saved: Result, problem: Problem) -> str:
-    """How the problem differs from the one that the run was trained on, if at all."""
-    return "; ".join(problem_differences(saved.problem, describe(Model(problem))))

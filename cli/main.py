@@ -16,6 +16,7 @@ from .commands.problems import problems
 from .commands.solve import solve
 from .commands.sweep import sweep
 from .commands.train import train
+from .encoding import spell_out_missing_characters
 
 
 def _speaks() -> bool:
@@ -30,6 +31,10 @@ def _show_warning(message: Warning | str, *details: Any, **more: Any) -> None:
 
 
 class _Group(click.Group):
+    def main(self, *arguments: Any, **options: Any) -> Any:
+        spell_out_missing_characters()
+        return super().main(*arguments, **options)
+
     def invoke(self, context: click.Context) -> Any:
         """What the library refuses becomes a message without a traceback."""
         with warnings.catch_warnings():

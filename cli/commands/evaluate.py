@@ -37,7 +37,7 @@ def evaluate(
     **settings: Any,
 ) -> None:
     """Score the policy in FILE on fresh paths, or without FILE, the problem's known solution."""
-    from sddenet.cli import loading
+    from sddenet.cli import loading, restoring
     from sddenet.evaluation import scoring
     from sddenet.results.storage import load_kind
     from sddenet.support.mpi import Ranks
@@ -46,14 +46,16 @@ def evaluate(
     began, ranks = time.perf_counter(), Ranks(loading.wants_mpi(mpi))
     with ranks.together(), announcing(), aside():
         saved = None if file is None else load_kind(file, "run")
-        problem = loading.problem_of(saved, spec, loading.parse_assignments(assignments))
+        problem, changes = restoring.problem_of(saved, spec, loading.parse_assignments(assignments))
         if saved:
             policy, risk = saved.policy, risk or saved.settings["risk"]
             seed = saved.settings["seed"] if seed is None else seed
             if settings["paths"] is None:
                 settings["paths"] = saved.settings["test_paths"]
-            if not assignments and (changes := loading.changes_since(saved, problem)):
-                warnings.warn(f"This is not the problem that {file} was trained on: {changes}.", stacklevel=1)
+            if changes:
+                warnings.warn(
+                    f"This is not the problem that {file} was trained on: {'; '.join(changes)}.", stacklevel=1
+                )
         elif (policy := problem.solution) is None:
             raise ValueError(
                 f"{type(problem).__name__} has no known solution with these parameters. Give a results file."
@@ -63,4 +65,5 @@ def evaluate(
             problem, policy, seed=seed or 0, reference=reference, risk=risk, mpi=bool(mpi), **settings
         )
     if ranks.rank == 0:
-        report(as_json, estimate.summary() | {"seconds": time.perf_counter() - began}, str(estimate))
+        summary = estimate.summary() | ({"changes": changes} if changes else {})
+        report(as_json, summary | {"seconds": time.perf_counter() - began}, str(estimate))

@@ -8,7 +8,7 @@ from typing import Any
 import click
 
 from sddenet.cli import options
-from sddenet.cli.output import report
+from sddenet.cli.output import aside, report
 
 
 @functools.cache
@@ -22,7 +22,7 @@ def _problem(spec: str, fixed: dict[str, Any], /, **values: Any) -> Any:
     """Worker processes call this too, and so load the user's file for themselves."""
     from sddenet.cli import loading
 
-    return loading.build_problem(_source(spec), fixed | values)
+    return loading.assemble(_source(spec), fixed | values)
 
 
 def _listed(value: Any) -> list[Any]:
@@ -72,7 +72,7 @@ def sweep(
     from sddenet.sweeps import running
 
     ranks = Ranks(loading.wants_mpi(mpi))
-    with ranks.together():
+    with ranks.together(), aside():
         fixed = loading.parse_assignments(assignments)
         grid = {name: _listed(value) for name, value in loading.parse_assignments(axes).items()}
         given = {*fixed, *(f"train.{name}" for name, value in settings.items() if value is not None)}
@@ -82,7 +82,9 @@ def sweep(
             raise ValueError(f"{twice[0]} is both on the grid and set to one value. Keep one.")
         if csv and ranks.rank == 0 and destination(csv, overwrite) == destination(out, True):
             raise ValueError(f"--csv and --out both name {out}. Give each a file of its own.")
-        _source(spec)
+        _source.cache_clear()  # the file may have been edited since an earlier command in this process
+        swept = {name: values for name, values in grid.items() if values and "." not in name}
+        loading.require_set_values_act(_source(spec), swept | {name: [fixed[name]] for name in fixed}, fixed)
         result = running.sweep(
             functools.partial(_problem, spec, fixed), grid, network, out=out,
             seeds=_listed(loading.parse_value(seeds)) if "," in seeds else loading.parse_value(seeds),

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import csv
 import os
+import re
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
@@ -26,6 +27,12 @@ MEASURES = ("objective", "gap")
 STATISTICS = (*(f"{name}{part}" for name in MEASURES for part in ("", "_spread", "_stderr")), "violations", "seconds")
 _CSV = ("objective", "stderr", "reference", "gap", "gap_stderr", "penalty", "violations", "iterations", "seconds")
 _DOCUMENTS = ("grid", "seeds", "points")
+_NOT_TEXT = re.compile(r"\s*[-+=@]|[\t\r]|[-\d\s.,:/%]*\d[-+\d\s.,:/%eE]*$")  # to a spreadsheet: formula, number, date
+
+
+def _cell(value: Any) -> str:
+    """Text that a spreadsheet would run or convert gets a leading apostrophe."""
+    return f"'{value}" if isinstance(value, str) and _NOT_TEXT.match(value) else shown(value)
 
 
 def error_bar(row: dict[str, Any], name: str) -> float:
@@ -117,11 +124,11 @@ class Sweep:
         target = destination(path, overwrite)
         with replacing(target, overwrite) as temporary, temporary.open("w", newline="", encoding="utf-8") as stream:
             writer = csv.writer(stream)
-            writer.writerow([*names, "seed", *_CSV, "diverged"])
+            writer.writerow([*map(_cell, names), "seed", *_CSV, "diverged"])
             for (point, seed), run in sorted(self.runs.items()):
                 numbers, failure = ({}, run) if isinstance(run, str) else (run.measures(), "")
-                values = map(shown, self.points[point]["values"].values())
-                writer.writerow([*values, seed, *map(numbers.get, _CSV), failure])
+                values = map(_cell, self.points[point]["values"].values())
+                writer.writerow([*values, seed, *map(numbers.get, _CSV), _cell(failure)])
 
     def save(self, path: str | os.PathLike[str], *, overwrite: bool = False) -> None:
         """Write one HDF5 file, atomically, as docs/sweeps-and-plots.md lays it out."""
@@ -134,7 +141,7 @@ class Sweep:
             for (point, seed), run in sorted(self.runs.items()):
                 group = runs.create_group(f"{point}/{seed}")
                 if isinstance(run, str):
-                    group.attrs["diverged"] = run
+                    hdf5.put_attributes(group, {"diverged": run})
                 else:
                     WRITERS[run.kind](group, run)
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import inspect
 import itertools
 import json
 import math
@@ -20,6 +21,8 @@ from sddenet.model.pde import PDE
 from sddenet.model.problem import Statement
 from sddenet.policies.networks import network_from
 from sddenet.policies.networks.base import Network
+from sddenet.results.effects import require_effects
+from sddenet.results.provenance import plain
 from sddenet.support import checks
 from sddenet.support.errors import Unknown
 from sddenet.support.text import label, shown
@@ -49,11 +52,11 @@ def _distinct(name: str, values: Any) -> list[Any]:
     listed = list(itertools.islice(values, RUNS + 1))
     if not listed:
         raise ValueError(f"{name} has no values. Give at least one.")
-    plain = [_plain(value) for value in listed]
-    for index, value in enumerate(plain):
-        if value in plain[:index]:
+    stored = [_plain(value) for value in listed]
+    for index, value in enumerate(stored):
+        if value in stored[:index]:
             raise ValueError(f"{name} lists {shown(value)} twice. Keep one.")
-    return plain
+    return stored
 
 
 def checked(grid: Mapping[str, Any], seeds: int | Iterable[int]) -> tuple[dict[str, list[Any]], list[int]]:
@@ -119,6 +122,14 @@ class Point:
             hint = f" {HINTS[error.word]}" if isinstance(error, Unknown) and error.word in HINTS else ""
             kind = TypeError if isinstance(error, TypeError) else ValueError
             raise kind(f"At {label(self.values)}: {error}{hint}" if self.values else str(error)) from error
+
+
+def require_swept_values_act(source: Any, grid: dict[str, list[Any]]) -> None:
+    if own := {name: values for name, values in grid.items() if not name.startswith((POLICY, TRAIN))}:
+        arguments = inspect.signature(source).parameters.values() if callable(source) else ()
+        unchanged = {item.name for item in arguments if own.get(item.name) == [plain(item.default)]}
+        names = [name for name in own if name not in unchanged]
+        require_effects(lambda values: Point(source, None, {}, values).problem(), own, names)
 
 
 def points(source: Any, policy: Any, shared: dict[str, Any], grid: dict[str, list[Any]]) -> list[Point]:

@@ -148,6 +148,7 @@ def sweep(
         points = grids.points(problem, policy, settings, axes)
         chosen = choose_device(device, threads, ranks)
         kept, target = Sweep(axes, seeds, [point.describe(chosen) for point in points]), None
+        grids.require_swept_values_act(problem, axes)
         jobs = jobs if jobs is None else checks.whole("jobs", jobs)
         if mpi and jobs not in (None, 1):
             raise ValueError("Under MPI each rank trains one run at a time. Leave --jobs out, and start more ranks.")
@@ -159,11 +160,8 @@ def sweep(
                 _take_over(kept, out)
         # Seed by seed, so that a sweep that is cut short covers the grid.
         keys = [(index, seed) for seed in seeds for index in range(len(points)) if (index, seed) not in kept.runs]
-        count = (
-            1
-            if mpi
-            else max(min(jobs or (chosen.threads if chosen.kind == "cpu" else 1), chosen.threads, len(keys)), 1)
-        )
+        wanted = jobs or (chosen.threads if chosen.kind == "cpu" else 1)
+        count = 1 if mpi else workers.pool_size(min(wanted, chosen.threads, len(keys)))
         todo = {key: functools.partial(_run, points[key[0]], key[1], device, chosen.threads // count) for key in keys}
         if ranks.rank > 0:
             workers.assist(todo, ranks)

@@ -6,10 +6,12 @@ import multiprocessing
 import os
 import pickle
 import signal
+import sys
 import threading
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import BrokenExecutor, ProcessPoolExecutor, as_completed
+from contextlib import contextmanager
 from multiprocessing.connection import wait
 from typing import Any
 
@@ -17,6 +19,24 @@ from sddenet.support.mpi import Ranks
 
 Job = Callable[..., Any]  # takes an optional `callback`, which it calls now and then as it works
 Keep = Callable[[Any, Any], None]  # gets a job's key and what the job returned
+WINDOWS_WORKERS = 61  # the most that a ProcessPoolExecutor takes there
+
+
+def pool_size(wanted: int) -> int:
+    return max(min(wanted, WINDOWS_WORKERS) if sys.platform == "win32" else wanted, 1)
+
+
+@contextmanager
+def _safe_path() -> Iterator[None]:
+    """A new worker would look in the current folder first, where a `signal.py` could displace Python's own."""
+    name = "PYTHONSAFEPATH"
+    ours = name not in os.environ
+    os.environ.setdefault(name, "1")
+    try:
+        yield
+    finally:
+        if ours:
+            os.environ.pop(name, None)
 
 
 def _follow(lifeline: Any) -> None:
@@ -40,7 +60,7 @@ def in_processes(jobs: Mapping[Any, Job], count: int, keep: Keep) -> None:
         ) from None
     context = multiprocessing.get_context("spawn")
     lifeline, held = context.Pipe(duplex=False)
-    with lifeline, held, ProcessPoolExecutor(count, context, _follow, (lifeline,)) as pool:
+    with _safe_path(), lifeline, held, ProcessPoolExecutor(count, context, _follow, (lifeline,)) as pool:
         try:
             keys = {pool.submit(job): key for key, job in jobs.items()}
             for future in as_completed(keys):
