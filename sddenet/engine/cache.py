@@ -12,6 +12,8 @@ import hashlib
 import importlib.metadata
 import logging
 import os
+import platform
+import sys
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -21,10 +23,12 @@ import platformdirs
 from sddenet import kernels
 from sddenet.support.files import replacing
 from sddenet.support.interrupts import promptly
+from sddenet.support.locks import has_flock
 
 log = logging.getLogger("sddenet")
 COMPILING = "Compiling kernels. They are kept for later runs."
 DIGEST = 32
+QUIET_WAIT = 10.0  # seconds, after which a process says what it is waiting for
 
 
 def folder() -> Path:
@@ -43,7 +47,9 @@ def versions(*packages: str) -> tuple[str, ...]:
 
 
 def key(*ingredients: Any) -> str:
-    return hashlib.sha256(repr((_kernel_sources(), ingredients)).encode()).hexdigest()[:40]
+    """An entry's name. Machines may share a cache, and an object file suits only one operating system."""
+    system = sys.platform, platform.machine()
+    return hashlib.sha256(repr((_kernel_sources(), system, ingredients)).encode()).hexdigest()[:40]
 
 
 def load_source(source: str, name: str) -> dict[str, Any]:
@@ -61,17 +67,29 @@ def _read(path: Path) -> bytes | None:
     return data[DIGEST:] if hashlib.sha256(data[DIGEST:]).digest() == data[:DIGEST] else None
 
 
+def _turn(path: Path) -> contextlib.AbstractContextManager[Any]:
+    """Wait for any other process that is building an entry. Without `flock`, each builds its own."""
+    import filelock
+
+    if not has_flock(path.parent):
+        return contextlib.nullcontext()
+    lock = filelock.FileLock(path)
+    try:
+        return lock.acquire(QUIET_WAIT)
+    except filelock.Timeout:
+        log.info("Waiting for another process, which is compiling the same kernels in %s.", path.parent)
+        return lock.acquire()
+
+
 def fetch(name: str, source: str, build: Callable[[dict[str, Any]], bytes]) -> bytes:
     """The entry `name`, built from `source` by whichever process gets there first."""
     path = folder() / f"{name}.bin"
     if binary := _read(path):
         return binary
-    import filelock
-
     with promptly(), contextlib.ExitStack() as held:
         with contextlib.suppress(OSError, NotImplementedError):  # the lock only saves double work
             path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
-            held.enter_context(filelock.FileLock(path.with_suffix(".lock")))
+            held.enter_context(_turn(path.with_suffix(".lock")))
         if binary := _read(path):
             return binary
         log.info(COMPILING)

@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import importlib.util
 import logging
+import math
 import os
 from typing import NamedTuple
 
-from sddenet.support import checks
+from sddenet.support import cgroups, checks
 from sddenet.support.mpi import ALONE, Ranks
 
 log = logging.getLogger("sddenet")
@@ -28,22 +29,26 @@ class Device(NamedTuple):
         return Device("cpu", f"the CPU, with {self.threads} thread{'s' * (self.threads > 1)}", self.threads)
 
 
-def core_count() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+def core_count(sharers: int = 1) -> int:
+    """The cores of this process, as one of `sharers` in a machine or a container."""
+    whole = math.ceil(min(os.cpu_count() or 1, cgroups.cpu_quota()))
+    allowed = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else whole
+    return max(min(allowed, whole // sharers), 1)
 
 
-def _gpu(threads: int, rank: int) -> Device | str:
-    """A usable GPU, or the reason why there is none."""
+def _gpu(threads: int, ranks: Ranks) -> Device | str:
+    """A usable GPU, or the reason why there is none. A process that is alone keeps to CuPy's current one."""
     for module, package in ("cupy", "CuPy"), ("numba_cuda", "numba-cuda"):
         if importlib.util.find_spec(module) is None:
             return f"{package} is not installed. {INSTALL}"
     try:
         import cupy
 
-        index = (cupy.cuda.runtime.getDevice() + rank) % cupy.cuda.runtime.getDeviceCount()
+        runtime = cupy.cuda.runtime
+        index = ranks.local_rank % runtime.getDeviceCount() if ranks.local_size > 1 else runtime.getDevice()
         cupy.cuda.Device(index).use()
         cupy.zeros(1).sum().get()
-        properties = cupy.cuda.runtime.getDeviceProperties(index)
+        properties = runtime.getDeviceProperties(index)
     except Exception as error:  # CuPy reports a missing driver or library in many ways
         return f"CuPy cannot use a GPU ({error}). Check the driver with nvidia-smi. {INSTALL}"
     name = properties["name"].decode()
@@ -58,13 +63,12 @@ def choose_device(device: str, threads: int | None = None, ranks: Ranks = ALONE,
     For many `small` fits, "auto" is the CPU, which would be done before a GPU's kernels were compiled.
     """
     checks.choice("device", device, DEVICES)
-    default = max(min(core_count(), (os.cpu_count() or 1) // ranks.local_size), 1)
-    threads = default if threads is None else checks.whole("threads", threads, 1, 4096)
+    threads = core_count(ranks.local_size) if threads is None else checks.whole("threads", threads, 1, 4096)
     chosen = Device("cpu", "", threads).host
     if os.environ.get("NUMBA_ENABLE_CUDASIM") == "1":
         chosen = Device("cuda", "the CUDA simulator", threads, simulated=True) if device == "cuda" else chosen
     elif device == "cuda" or (device == "auto" and not small):
-        gpu = _gpu(threads, ranks.local_rank)
+        gpu = _gpu(threads, ranks)
         if isinstance(gpu, Device):
             chosen = gpu
         elif device == "cuda":

@@ -6,9 +6,14 @@ import glob
 import hashlib
 import os
 import secrets
+import time
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
+
+from . import locks
+
+RENAME_PAUSES = 0.01, 0.03, 0.1, 0.3, 0.5, 1.0, 1.0  # seconds between attempts
 
 
 def _exists(path: Path) -> ValueError:
@@ -46,22 +51,29 @@ def destination(path: str | os.PathLike[str], overwrite: bool) -> Path:
 @contextmanager
 def claimed(path: Path) -> Iterator[Path]:
     """Keep other runs away from `path`. The claim ends with the process, however that ends."""
-    import filelock
-
-    lock = filelock.FileLock(_hidden(path, "lock"), timeout=0)
-    try:
-        lock.acquire()
-    except filelock.Timeout:
-        raise ValueError(f"Another run is writing {path}. Wait for it, or choose another name.") from None
-    try:
+    with ExitStack() as held:
+        try:
+            held.enter_context(locks.exclusive(_hidden(path, "lock")))
+        except locks.Held:
+            raise ValueError(f"Another run is writing {path}. Wait for it, or choose another name.") from None
         for leftover in path.parent.glob(f"{glob.escape(_hidden(path, '').name)}{'[0-9a-f]' * 8}.tmp"):
             with suppress(OSError):  # of a run that was killed as it wrote
                 leftover.unlink()
         yield path
-    finally:
-        with suppress(OSError):
-            Path(lock.lock_file).unlink()
-        lock.release()
+
+
+def _rename(temporary: Path, path: Path) -> None:
+    """Windows refuses while any program has either file open, as a reader or a virus scanner does for a moment."""
+    for pause in RENAME_PAUSES:
+        with suppress(PermissionError):
+            temporary.replace(path)
+            return
+        time.sleep(pause)
+    try:
+        temporary.replace(path)
+    except PermissionError as error:
+        cause = "it is protected, or another program has it open and must close it"
+        raise PermissionError(error.errno, cause, str(path)) from None
 
 
 @contextmanager
@@ -79,6 +91,7 @@ def replacing(path: Path, overwrite: bool = True) -> Iterator[Path]:
             except OSError:  # some file systems have no links
                 if path.exists():
                     raise _exists(path) from None
-        temporary.replace(path)
+        _rename(temporary, path)
     finally:
-        temporary.unlink(missing_ok=True)
+        with suppress(OSError):  # the next claim clears it
+            temporary.unlink()

@@ -2,6 +2,8 @@
 
 import psutil
 
+from . import cgroups
+
 STEPS = 100_000  # of the horizon, and of any lag or window
 DIMENSION = 2_000
 WIDTH = 8_192  # of a hidden layer
@@ -14,7 +16,7 @@ SCORE_BYTES = 160  # of memory for each path in an estimate
 
 
 def require_memory(needed: float, what: str, remedy: str) -> None:
-    available = psutil.virtual_memory().available
+    available = min(psutil.virtual_memory().available, cgroups.free_memory())
     if needed > available:
         raise ValueError(
             f"{what} needs about {needed / 1e9:,.1f} GB of memory, and {available / 1e9:,.1f} GB is free. {remedy}"

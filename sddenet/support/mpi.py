@@ -29,13 +29,15 @@ def _communicators() -> tuple[Any, Any, Any]:
     """Our own, apart from the program's: for the work, for this machine, and for failures."""
     try:
         from mpi4py import MPI
+        from mpi4py.util import pkl5
     except (ImportError, RuntimeError) as error:
         raise ValueError(
             f"MPI is not available ({error}). Load an MPI library, "
             'and run `pip install ".[mpi]"` from the sddenet folder.'
         ) from None
     world = MPI.COMM_WORLD
-    return world.Dup(), world.Split_type(MPI.COMM_TYPE_SHARED), world.Dup()
+    work = pkl5.Intracomm(world.Dup())  # a plain one cannot pickle over 2 GiB before MPI 4
+    return work, world.Split_type(MPI.COMM_TYPE_SHARED), world.Dup()
 
 
 def speaks() -> bool:

@@ -116,3 +116,21 @@ def test_copies_that_do_not_share_a_run_cannot_overwrite_each_other(out):
     assert not out.exists()
     done = on_ranks(2, "train", "--no-mpi", *TRACKING, *flags(EXACT), "--out", out)
     assert done.stderr.count("Error") == 1
+
+
+def test_large_arrays_travel_in_counts_that_mpi_3_can_hold():
+    """The limit on a count, 2³¹ - 1, is lowered for the test."""
+    script = """
+import numpy as np
+from mpi4py.util import pkl5
+from sddenet.support.mpi import Ranks
+pkl5._bigmpi.blocksize, sizes, cut = 1000, [], type(pkl5._bigmpi).__call__
+type(pkl5._bigmpi).__call__ = lambda self, data: sizes.append(memoryview(data).nbytes) or cut(self, data)
+ranks, values = Ranks(True), np.arange(1e5)
+assert np.array_equal(ranks.collect(values + ranks.rank), [values, values + 1]) and values.nbytes in sizes
+sizes.clear()
+shared = ranks.on_first(lambda: values)
+assert np.array_equal(shared, values) and shared.flags.writeable and values.nbytes in sizes
+"""
+    done = run(MPIEXEC, "-n", 2, sys.executable, "-c", script)
+    assert done.returncode == 0, done.stderr

@@ -32,15 +32,25 @@ def _limits() -> Limits:
 
 
 @functools.cache
+def _pools(threads: int) -> tuple[ThreadPoolExecutor, ThreadPoolExecutor]:
+    return ThreadPoolExecutor(1, "sddenet"), ThreadPoolExecutor(threads, "sddenet")
+
+
 def _prefetch(device: Device) -> Prefetch:
-    """Copies go on the default stream, which orders them before the launches that read them."""
+    """Copies go on the caller's stream, as its launches do.
+
+    That puts each before the launches that read it, and keeps its memory from reuse until they have run.
+    """
+    stream = cupy.cuda.get_current_stream()
+    if stream.ptr == cupy.cuda.Stream.ptds.ptr:  # another stream in each thread, but all keep order with the null one
+        stream = cupy.cuda.Stream.null
 
     def send(array: Array) -> Any:
-        with cupy.cuda.Device(device.index), cupy.cuda.Stream.null:
+        with cupy.cuda.Device(device.index), stream:
             return cupy.asarray(array)
 
     threads = max(device.threads - 1, 1)
-    return Prefetch(cupy, send, ThreadPoolExecutor(1, "sddenet"), ThreadPoolExecutor(threads, "sddenet"), 2 * threads)
+    return Prefetch(cupy, send, *_pools(threads), 2 * threads)
 
 
 @functools.lru_cache(256)
