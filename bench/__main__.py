@@ -14,7 +14,7 @@ from sddenet.problems import BUILT_IN
 
 from .accuracy import hybrid, pdes
 from .accuracy import training as accuracy
-from .device import gpu
+from .device import gpu, neon
 from .harness.cases import PAPER, Case
 from .rivals import FRAMEWORKS
 from .speed import scaling, steps, waiting
@@ -103,6 +103,7 @@ def pdes_command(**options: Any) -> None:
 
 
 main.add_command(hybrid.hybrid_command)
+main.add_command(neon.neon_command)
 
 
 @main.command("pde-steps")
