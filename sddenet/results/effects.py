@@ -13,7 +13,7 @@ from typing import Any
 
 from sddenet.model.parameters import parameters
 
-from .provenance import behaviour, class_defaults, plain, typed_values
+from .provenance import behave_alike, class_defaults, plain, typed_values
 from .reach import attributes_read
 
 Build = Callable[[dict[str, Any]], Any]  # from values to a problem or a PDE
@@ -68,15 +68,16 @@ def _is_read(problem: Any, name: str, value: Any) -> bool:
 def _acts(build: Build, others: dict[str, Any], name: str, values: list[Any]) -> bool:
     """Whether the values, and the one that they replace, do not all come to the same problem."""
     try:
-        first = behaviour(build(others | {name: values[0]}))
-        if any(behaviour(build(others | {name: value})) != first for value in values[1:]):
+        first = build(others | {name: values[0]})
+        if not all(behave_alike(first, build(others | {name: value})) for value in values[1:]):
             return True
         try:
             without = build(others)
         except Exception:  # it has no default, and a user's function may say so in any way
             return len(values) == 1
         current = getattr(without, name, None), class_defaults(without).get(name)
-        return (len(values) == 1 and any(_same(held, values[0]) for held in current)) or behaviour(without) != first
+        unchanged = len(values) == 1 and any(_same(held, values[0]) for held in current)
+        return unchanged or not behave_alike(first, without)
     except _REFUSED:  # only the value makes the problem valid, or else its run will say what is wrong
         return True
 

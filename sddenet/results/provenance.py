@@ -6,6 +6,7 @@ import dataclasses
 import hashlib
 import json
 import platform
+from collections.abc import Iterator
 from contextlib import suppress
 from typing import Any
 
@@ -150,13 +151,20 @@ def _pde_fingerprints(equation: Equation, dtype: type = np.float32) -> dict[str,
     return digests
 
 
-def behaviour(problem: Any) -> list[Any]:
-    """All that a problem or a PDE computes and reports, to the last bit, for comparing within one process."""
+def _behaviour(problem: Any) -> Iterator[Any]:
+    """A closed form can be slow, so it comes last."""
     if isinstance(problem, PDE):
-        return [_pde_fingerprints(Equation(problem), np.float64), problem.exact]
-    model = Model(problem)
-    solution = problem.solution and _graph_digest(model.rule(problem.solution), np.float64)
-    return [_fingerprints(model, np.float64), solution, model.state_names, model.control_names]
+        yield _pde_fingerprints(Equation(problem), np.float64)
+        yield problem.exact
+    else:
+        model = Model(problem)
+        yield _fingerprints(model, np.float64), model.state_names, model.control_names
+        yield problem.solution and _graph_digest(model.rule(problem.solution), np.float64)
+
+
+def behave_alike(first: Any, second: Any) -> bool:
+    """Whether two problems, or two PDEs, compute and report the same, to the last bit."""
+    return all(a == b for a, b in zip(_behaviour(first), _behaviour(second), strict=True))
 
 
 def describe_pde(equation: Equation) -> dict[str, Any]:
