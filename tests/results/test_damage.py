@@ -10,7 +10,7 @@ from processes import TESTS
 
 import sddenet as sd
 
-HEAP_BYTES = 640  # past the last text in these files' heaps
+HEAP_BYTES = 1100  # past the last text in these files' heaps
 
 
 def read(path):
