@@ -131,6 +131,12 @@ def _where(context: Any, builder: Any, signature: Any, args: Any) -> Any:
     return builder.select(args[0], a, b)
 
 
+@defines(p.anywhere, lambda condition: types.boolean)
+def _anywhere(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+    bits = ir.IntType(signature.args[0].width)
+    return builder.icmp_unsigned("!=", builder.bitcast(args[0], bits), bits(0))
+
+
 @defines(p.like, lambda x, value: lanes_among(x, value))
 def _like(context: Any, builder: Any, signature: Any, args: Any) -> Any:
     return as_lanes(context, builder, args[1], signature.args[1], signature.return_type)

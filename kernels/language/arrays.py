@@ -1,6 +1,6 @@
 """Kernels behind traced indexing, broadcasting, sums, products, extrema and interpolation."""
 
-from .primitives import Real, Rows, features, inline, like, where
+from .primitives import Real, Rows, anywhere, features, inline, like, where
 
 
 @inline
@@ -61,6 +61,10 @@ def interpolate(x: Real, knots: Rows, values: Rows, count: int) -> tuple[Real, R
     for j in range(1, count):
         rise = (values[j] - values[j - 1]) / (knots[j] - knots[j - 1])
         inside, beyond = x >= knots[j - 1], x >= knots[j]
-        value = where(beyond, values[j], where(inside, values[j - 1] + rise * (x - knots[j - 1]), value))
+        line = values[j - 1] + rise * (x - knots[j - 1])
+        if anywhere(line != line):  # an infinite knot or value: NumPy goes from the other end, or takes a level piece
+            line = where(line == line, line, values[j] + rise * (x - knots[j]))
+            line = where((x == knots[j - 1]) | (values[j] == values[j - 1]), values[j - 1], line)
+        value = where(beyond, values[j], where(inside, line, value))
         slope = where(beyond, 0.0, where(inside, rise, slope))
     return value, slope

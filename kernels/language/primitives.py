@@ -133,6 +133,11 @@ def where(condition: Any, a: Real, b: Real) -> Real:
     return next(type(v) for v in (a, b) if isinstance(v, np.generic))(a if condition else b)
 
 
+def anywhere(condition: Any) -> bool:
+    """Whether the condition holds on any of the caller's paths, so that work for a rare case can be skipped."""
+    return bool(condition)
+
+
 def like(x: Real, value: float) -> Real:
     """`value`, for every path, with the type of x."""
     return type(x)(value)

@@ -10,15 +10,18 @@ import numpy as np
 
 from sddenet.engine import new_engine
 from sddenet.engine.device import Device, choose_device, dtype_name
+from sddenet.model.drawing import shaped_history
 from sddenet.model.problem import Problem
 from sddenet.model.risk import Risk, as_risk
-from sddenet.model.sampling import Sampler, shaped_history, shaped_noise
+from sddenet.model.sampling import Sampler, shaped_noise
 from sddenet.model.step import Rule
 from sddenet.model.traced import Model
+from sddenet.policies.networks import Network
 from sddenet.policies.policy import Policy
 from sddenet.support import checks, limits
 from sddenet.support.checks import Array
 from sddenet.support.mpi import Ranks
+from sddenet.tracing.terms import Term
 
 from .estimates import Estimate
 from .scorer import Scorer, as_policy
@@ -37,6 +40,34 @@ class Simulation:
     noise: Array  # (paths, steps, noise_dim)
 
 
+def _terms_read(model: Model, policy: Network | Policy | Rule) -> list[Term]:
+    """A network's window counts as a lag. A trained one reads no further back than it did in training."""
+    if isinstance(policy, Network):
+        terms, windows = [], dict.fromkeys("xu", policy.resolved(model, own_terms=True, random_history=False)[1])
+    elif isinstance(policy, Policy):
+        terms, past = policy.terms or [], policy.past_controls
+        varied = len(past) - int(np.flatnonzero(np.diff(past, axis=0).any(axis=1)).min(initial=len(past)))
+        windows = {"x": min(policy.warm, policy.history_steps), "u": min(policy.warm, varied)}
+    else:
+        return model.rule(policy).terms
+    return terms + [Term(signal, "lag", windows[signal]) for signal in {term.signal for term in model.read}]
+
+
+def cover(model: Model, *policies: Network | Policy | Rule | None, history: Any = None) -> None:
+    """Lengthen the model's past to what these policies read. A given `history` keeps its own length."""
+    terms = [term for policy in policies if policy is not None for term in _terms_read(model, policy)]
+    steps = None
+    if history is not None:
+        shape, steps = checks.real_array("history", history).shape, model.reach
+        if len(shape) == 3 or (len(shape) == 2 and model.n == 1 < shape[1]):
+            given = shape[1] - 1
+        else:  # one path, which can be told from starting points only by its length
+            given = model.history_steps if shape[:1] == (model.history_steps + 1,) else steps
+        if any(term.signal == "x" and not 0 <= term.steps <= steps for term in terms + model.read):
+            steps = max(steps, given)
+    model.reach_back([term for term in terms if term not in model.read], steps)
+
+
 def _sampler(
     model: Model, paths: int | None, default: int, seed: int, dtype: str, history: Any, noise: Any, paired: bool = False
 ) -> tuple[Sampler, int]:
@@ -50,7 +81,8 @@ def _sampler(
         one_each = history.ndim == 3
         if history.ndim == 2:  # (paths, times) of one component, or (paths, state_dim)
             rows, columns = history.shape
-            one_each = (model.n == 1 and columns == points > 1) or (columns == model.n and rows not in (1, points))
+            starts = columns == model.n and (rows not in (1, points) or np.any(history != history[0]))
+            one_each = (model.n == 1 and columns == points > 1) or bool(starts)
         paths = len(history) if paths is None and one_each else paths
     paths = checks.whole("paths", default if paths is None else paths, 1, limits.PATHS)
     history = None if history is None else shaped_history("history", history, paths, points, model.n)
@@ -73,14 +105,17 @@ def evaluate(
     ranks = Ranks(mpi)
     with ranks.together():
         model = Model(problem)
+        policy, own = as_policy(model, policy), isinstance(reference, str) and reference == "solution"
+        reference = problem.solution if own else None if reference is None else as_policy(model, reference)
+        cover(model, policy, reference, history=history)
         sampler, paths = _sampler(model, paths, TEST_PATHS, seed, dtype, history, noise, antithetic)
         if paths < 2 + 2 * sampler.paired or paths % (1 + sampler.paired):
             raise ValueError(f"A standard error needs at least 2 paths, or 2 whole antithetic pairs, not {paths}.")
         scorer = Scorer(model, sampler, paths, choose_device(device, threads, ranks), as_risk(risk), ranks)
-        scores = scorer.scores(as_policy(model, policy))
-        if isinstance(reference, str) and reference == "solution":
+        scores = scorer.scores(policy)
+        if own:
             return scorer.estimate(scores, scorer.solution_scores())
-        other = None if reference is None else scorer.scores(as_policy(model, reference), "the reference")
+        other = None if reference is None else scorer.scores(reference, "the reference")
         return scorer.estimate(scores, other)
 
 
@@ -102,8 +137,10 @@ def simulate(
     Without a policy the control is zero. Given `history` and `noise` arrays are used as they are.
     """
     model = Model(problem)
+    policy = as_policy(model, policy)
+    cover(model, policy, history=history)
     sampler, paths = _sampler(model, paths, 1024, seed, dtype, history, noise)
-    result = trajectories(model, as_policy(model, policy), sampler, paths, choose_device(device, threads))
+    result = trajectories(model, policy, sampler, paths, choose_device(device, threads))
     if bad := np.count_nonzero(~np.isfinite(result.objective)):
         message = f"{bad:,} of {paths:,} paths are not finite. sd.evaluate says where they fail."
         warnings.warn(message, RuntimeWarning, stacklevel=2)

@@ -19,6 +19,7 @@ from sddenet.support import checks
 from sddenet.support.errors import blaming
 
 from .problem import Statement
+from .synonyms import contradicts_grid, stands_for
 
 GENERATED = "__repr__", "__eq__", "__hash__"  # a dataclass's, which read every field
 Stated = TypeVar("Stated", bound=Statement)
@@ -110,7 +111,7 @@ def _is_used(name: str, members: dict[str, Any]) -> bool:
 
 
 def check_spelling(problem: Statement, base: type[Statement]) -> None:
-    """Refuse a near miss of a member that is left at its default, such as `difusion`, if nothing reads it."""
+    """Refuse a near miss of a member, such as `difusion`, or another word for it, such as `x0`, if nothing reads it."""
     own = {name: value for owner in _owners(problem) for name, value in vars(owner).items()}
     methods, settings = base._methods, base._settings
     for name, value in own.items():
@@ -125,4 +126,13 @@ def check_spelling(problem: Statement, base: type[Statement]) -> None:
             raise ValueError(
                 f"{place}{type(problem).__name__} defines `{name}` but not `{meant[0]}`. "
                 f"Rename it to `{meant[0]}`, or to `_{name}` if it is something of your own."
+            )
+        # A class's `dt` is held to the class's grid, as an instance may be given another.
+        declared = getattr(type(problem), name, None)
+        holder = type(problem) if declared is value else None if declared is None else problem
+        remedy = stands_for(name, value, [known for known in methods + settings if known not in own])
+        if (remedy := remedy or contradicts_grid(name, value, holder)) and not _is_used(name, own):
+            raise ValueError(
+                f"{type(problem).__name__} defines `{name}`, which nothing reads. "
+                f"{remedy}, or rename it to `_{name}` if it is something of your own."
             )

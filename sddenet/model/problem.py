@@ -43,7 +43,7 @@ class Problem(Statement):
     control_dim: int = 1
     noise_dim: int | None = None  # state_dim
     maximize: bool = False
-    history_length: float | None = None  # the longest finite lag or window
+    history_length: float | None = None  # as far back as the past is read
     control_bounds: tuple[Any, Any] = (-math.inf, math.inf)
     penalty: float | None = None  # needed with a constraint
     state_names: Sequence[str] | None = None

@@ -8,10 +8,8 @@ from __future__ import annotations
 
 import hashlib
 import struct
-import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from concurrent.futures import Executor, Future
-from contextlib import contextmanager, nullcontext
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -21,11 +19,12 @@ from sddenet.support import checks
 from sddenet.support.checks import Array
 from sddenet.support.errors import blaming
 
+from .drawing import Draw, calling, check_time_axis, draw_history, times_to_zero, unlike
+from .independence import check_independence
+from .problem import Recursion
 from .traced import Model
 
 BLOCK_VALUES = 2**17  # numbers in a block: enough to make the cost of a call vanish
-Draw = Callable[[np.random.Generator, int], Array]
-_drawing = threading.RLock()
 
 
 def _digest(*key: Any) -> bytes:
@@ -45,24 +44,6 @@ class Draws(NamedTuple):
     paired: bool
     history: Array  # (1 or one per path or pair, points, state_dim)
     noise: Array | None  # (count, steps, noise_dim), or None for Brownian increments
-
-
-def shaped_history(name: str, value: Any, paths: int, points: int, n: int) -> Array:
-    """As `(paths or 1, points, n)`. NumPy's broadcasting comes first; then axes left out."""
-    array = checks.real_array(name, value)
-    readings = [array]
-    if n == 1:
-        readings.append(array[..., None])
-    if array.shape == (paths, n) or (n == 1 and array.shape == (paths,)):
-        readings.append(array.reshape(paths, 1, n))
-    for reading in readings:
-        shape = (1,) * (3 - reading.ndim) + reading.shape
-        if len(shape) == 3 and all(size in (1, full) for size, full in zip(shape, (paths, points, n), strict=True)):
-            return np.broadcast_to(reading, (shape[0], points, n))
-    raise ValueError(
-        f"{name} has shape {array.shape}, and must broadcast to (paths, times, state_dim) = ({paths}, {points}, {n}). "
-        "To resample stored paths, use data[rng.integers(len(data), size=paths)]."
-    )
 
 
 def shaped_noise(name: str, value: Any, paths: int, model: Model) -> Array:
@@ -87,9 +68,7 @@ class _Blocks:
 
     def __init__(self, method: Any, draw: Draw, shape: tuple[int, int], key: Any, dtype: Any) -> None:
         self.draw, self.key, self.dtype, self.safe = draw, key, dtype, getattr(method, "thread_safe", False)
-        self.size = 2 ** int(np.clip(np.log2(BLOCK_VALUES / (shape[0] * shape[1])), 4, 11))
-        while self.size in shape:  # so that a result's axes cannot be mistaken for each other
-            self.size += 1
+        self.size = unlike(2 ** int(np.clip(np.log2(BLOCK_VALUES / (shape[0] * shape[1])), 4, 11)), *shape)
         self.latest: tuple[int, Array] | None = None
         self.sent: dict[int, Future[Any]] = {}
         self.used = 0
@@ -129,27 +108,18 @@ class _Blocks:
         return parts[0] if len(parts) == 1 else (prefetch.xp if prefetch else np).concatenate(parts)
 
 
-@contextmanager
-def _calling(method: Any) -> Iterator[None]:
-    """Unless it is marked as thread-safe, a method may keep state, and so runs on one thread at a time."""
-    with nullcontext() if getattr(method, "thread_safe", False) else _drawing, blaming(method):
-        yield
-
-
 def _draw_history(model: Model, rng: np.random.Generator, paths: int) -> Array:
-    method, times = model.problem.history, np.arange(-model.history_steps, 1) * model.h
-    with _calling(method):
-        return shaped_history("the history", method(times, rng, paths), paths, len(times), model.n)
+    return draw_history(model.problem.history, times_to_zero(model.history_steps, model.h), model.n, rng, paths)
 
 
 def _draw_noise(model: Model, rng: np.random.Generator, paths: int) -> Array:
-    with _calling(model.problem.noise):
+    with calling(model.problem.noise):
         return shaped_noise("the noise", model.problem.noise(rng, paths), paths, model)
 
 
 def fixed_history(model: Model) -> Array | None:
     """The history that all paths share, or None if it is random."""
-    rng, paths = generator("probe"), next(p for p in (5, 6, 7) if p not in (model.n, model.history_steps + 1))
+    rng, paths = generator("probe"), unlike(5, model.n, model.history_steps + 1)
     history = _draw_history(model, rng, paths)
     if rng.random() == generator("probe").random() and np.all(history == history[0]):
         return history[:1]
@@ -157,6 +127,19 @@ def fixed_history(model: Model) -> Array | None:
         with blaming(model.problem.history):
             raise ValueError("it draws one history for all paths. Draw one for each, with `paths` as the first axis.")
     return None
+
+
+def _check_draws(model: Model, name: str) -> None:
+    """Examine the problem's `history` or `noise`, once for each model."""
+    method = getattr(model.problem, name)
+    if name in model.examined or isinstance(model.problem, Recursion) or model.is_default(name):
+        return
+    if name == "history":
+        check_time_axis(method, times_to_zero(model.history_steps, model.h), model.n)
+        check_independence(method, partial(_draw_history, model), (model.history_steps + 1, model.n))
+    else:
+        check_independence(method, partial(_draw_noise, model), (model.steps, model.noises))
+    model.examined.add(name)
 
 
 class Sampler:
@@ -168,7 +151,11 @@ class Sampler:
     ) -> None:  # fmt: skip
         self.model, self.key, self.dtype = model, (seed, purpose), dtype
         self.paired = paired and model.problem.noise is None and noise is None
-        history = fixed_history(model) if history is None else history
+        if history is None:
+            history = fixed_history(model)
+            _check_draws(model, "history")
+        if noise is None:
+            _check_draws(model, "noise")
         self.history = None if history is None else np.ascontiguousarray(history, dtype)
         self.noise = noise
         problem, shapes = model.problem, ((model.history_steps + 1, model.n), (model.steps, model.noises))

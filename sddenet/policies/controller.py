@@ -6,8 +6,9 @@ from typing import Any
 
 import numpy as np
 
-from sddenet.model.reference import Trajectory, flat_values
-from sddenet.model.sampling import shaped_history
+from sddenet.model.drawing import shaped_history
+from sddenet.model.reference import flat_values
+from sddenet.model.trajectory import Trajectory
 from sddenet.support import checks
 from sddenet.support.checks import Array
 

@@ -14,6 +14,13 @@ from sddenet.support.checks import Array
 from sddenet.tracing.terms import FOREVER, Term
 
 
+class OneDelay:
+    """The `history_length` of a problem whose history spans its `delay`, unless an instance is given another."""
+
+    def __get__(self, problem: Any, kind: type) -> Any:
+        return getattr(problem, "delay", None)
+
+
 class Benchmark(Problem):
     """A dataclass problem whose derived values are kept until a parameter changes."""
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
@@ -13,7 +13,7 @@ from sddenet.model.problem import thread_safe
 from sddenet.support import checks
 from sddenet.support.checks import Array
 
-from .common import Benchmark, at, geometric_history
+from .common import Benchmark, OneDelay, at, geometric_history
 
 
 @dataclass
@@ -41,6 +41,7 @@ class Consumption(Benchmark):
     penalty: float = 1e5
 
     maximize = True
+    history_length = cast(float, OneDelay())
     control_bounds = (0.0, math.inf)
     state_names = ("wealth",)
     control_names = ("consumption",)

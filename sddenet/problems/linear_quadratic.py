@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
@@ -14,7 +14,7 @@ from sddenet.support import checks, limits
 from sddenet.support.checks import Array
 from sddenet.tracing.terms import Term
 
-from .common import Benchmark, at
+from .common import Benchmark, OneDelay, at
 
 CONVEX = "Q and G positive semidefinite and R positive definite"
 
@@ -44,6 +44,8 @@ class LinearQuadratic(Benchmark):
     Q: Any = None
     R: Any = None
     G: Any = None
+
+    history_length = cast(float, OneDelay())
 
     def __post_init__(self) -> None:
         self.check_numbers("delay", "lam")

@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import inspect
 import math
+import sys
 from collections.abc import Callable, Iterator
 from typing import Any, NoReturn
 
@@ -17,12 +18,11 @@ from sddenet.support.errors import Untraceable
 
 from .graph import Node, constant
 from .operations import OPERATIONS
+from .recording import READ_AGAIN, STALE, current, is_counting, poses_to
 
 FUNCTIONS: dict[str, Callable[..., Any]] = {}  # by NumPy or SciPy name; `functions` fills it in
 METHODS = "sum mean max min prod var std cumsum dot clip trace diagonal squeeze ravel repeat swapaxes any all round"
 KEEP_BOOLEAN = "multiply", "maximum", "minimum", "where", "absolute"
-# `plain += x` cannot store its result, so it leaves this NaN, which arithmetic hands on to any later reader.
-_STALE = np.array(0x7FF8_5DDE_0000_0000, np.uint64)
 
 
 class Traced(NDArrayOperatorsMixin):
@@ -30,13 +30,21 @@ class Traced(NDArrayOperatorsMixin):
 
     is_traced = True
     writable = True
-    boxed = False  # whether it has been put in an array of objects
+    layout: Array | None = None  # an array that lies in memory as the real one would, if that is not in C's order
+    boxed = False  # whether it has been put in an array of objects, or is a condition made from one that has
 
     def __init__(self, node: Node, shape: tuple[int, ...], boolean: bool = False) -> None:
         if node.size > limits.VALUES:
             raise ValueError(f"an array of shape {shape} is above the limit of {limits.VALUES:,} values.")
         self._node, self.shape, self.boolean = node, shape, boolean
         self._base: tuple[Traced, Array, Node] | None = None
+
+    @property  # type: ignore[misc]
+    def __class__(self) -> type:
+        """What `isinstance` falls back on: the type that the real value would have."""
+        if not poses_to(sys._getframe(1)):
+            return type(self)
+        return np.ndarray if self.shape else np.bool_ if self.boolean else np.float64
 
     @property
     def node(self) -> Node:
@@ -67,9 +75,21 @@ class Traced(NDArrayOperatorsMixin):
     def T(self) -> Traced:
         return self.transpose()
 
+    def _positions(self) -> Array:
+        positions = np.arange(self.size).reshape(self.shape)
+        if self.layout is None:
+            return positions
+        laid_out = np.empty_like(self.layout, positions.dtype)
+        laid_out[...] = positions
+        return laid_out
+
+    def laid_out_as(self, array: Array | None) -> Traced:
+        self.layout = None if array is None or array.ndim < 2 or array.flags.c_contiguous else array
+        return self
+
     def rearranged(self, arrange: Callable[[Array], Any]) -> Traced:
         """The result of a NumPy operation that only moves elements, found by applying it to their indices."""
-        base, positions = self._base[:2] if self._base else (self, np.arange(self.size).reshape(self.shape))
+        base, positions = self._base[:2] if self._base else (self, self._positions())
         index = arrange(positions)  # a view's indices have its strides, so NumPy decides what is a copy
         result = take(base, np.asarray(index))
         if isinstance(index, np.ndarray) and np.may_share_memory(index, positions):
@@ -94,6 +114,12 @@ class Traced(NDArrayOperatorsMixin):
         else:
             base, positions, _ = self._base
             base[np.unravel_index(positions, base.shape) if base.shape else ...] = changed
+
+    def __mul__(self, other: Any) -> Any:
+        return _matrix_product(self, other) if isinstance(other, np.matrix) and self.shape else super().__mul__(other)
+
+    def __rmul__(self, other: Any) -> Any:
+        return _matrix_product(other, self) if isinstance(other, np.matrix) and self.shape else super().__rmul__(other)
 
     def __len__(self) -> int:
         if not self.shape:
@@ -138,7 +164,10 @@ class Traced(NDArrayOperatorsMixin):
         return result if out is None else _store(out[0], lift(result))
 
     def __array_function__(self, function: Any, types: Any, args: Any, options: Any) -> Any:
-        return _dispatch(function.__name__, function, args, options)
+        name = function.__name__
+        if function.__module__ == "numpy.linalg" and name in ("diagonal", "trace"):  # these take the last two axes
+            options = {**options, "axis1": -2, "axis2": -1}
+        return _dispatch(name, function, args, options)
 
     def __getattr__(self, name: str) -> Any:
         """The methods of arrays, and the ufuncs, which NumPy looks for on the elements of object arrays."""
@@ -173,7 +202,7 @@ class Traced(NDArrayOperatorsMixin):
             raise TypeError(
                 f"a value that depends on x or u cannot become {np.dtype(dtype)}. Use np.floor or np.where."
             )
-        return Traced(self.node, self.shape, np.dtype(dtype).kind == "b")
+        return Traced(self.node, self.shape, np.dtype(dtype).kind == "b").laid_out_as(self.layout)
 
     def __repr__(self) -> str:
         return f"<traced array of shape {self.shape}>"
@@ -204,6 +233,11 @@ class _Element(NDArrayOperatorsMixin):
     __bool__, __float__ = Traced.__bool__, Traced.__float__
 
 
+def _matrix_product(a: Any, b: Any) -> Any:
+    """What `*` means beside an np.matrix."""
+    return np.atleast_2d(lift(a)) @ np.atleast_2d(lift(b))
+
+
 def _store(out: Any, result: Traced) -> Any:
     """Finish `out += ...`, which rebinds the name to what is returned."""
     if isinstance(out, Traced) and out.shape:
@@ -215,7 +249,10 @@ def _store(out: Any, result: Traced) -> Any:
     if isinstance(out, np.ndarray):
         if out.dtype.kind != "f":
             raise TypeError(f"an array of {out.dtype} cannot be updated in place from x or u. Write `a = a + b`.")
-        out[...] = _STALE.view(float)
+        state = current()
+        if state.refusing:
+            raise TypeError(READ_AGAIN)
+        out[...], state.updated_plain = STALE.view(float) if state.filler is None else state.filler, True
     return result
 
 
@@ -226,15 +263,15 @@ def _plain_index(key: Any) -> Any:
 
 
 @functools.cache
-def _takes(name: str, option: str) -> bool:
-    known = inspect.signature(FUNCTIONS[name]).parameters if name in FUNCTIONS else ()
+def _takes(function: Callable[..., Any] | None, option: str) -> bool:
+    known = inspect.signature(function).parameters if function else ()
     return option != "out" and (option in known or "options" in known)
 
 
 def _dispatch(name: str, function: Any, args: Any, options: dict[str, Any]) -> Any:
     what = f"`{name}`"
     if name in FUNCTIONS or name in OPERATIONS:
-        unknown = [option for option in options if not _takes(name, option)]
+        unknown = [option for option in options if not _takes(FUNCTIONS.get(name), option)]
         if not unknown:
             return FUNCTIONS[name](*args, **options) if name in FUNCTIONS else elementwise(name, function, *args)
         what += f" with {', '.join(unknown)}"
@@ -256,18 +293,20 @@ def lift(value: Any) -> Traced:
         if len(shapes) > 1 and any(part.size > 1 for part in parts):
             raise ValueError(f"the items of a list have shapes {sorted(shapes)}. Join them with np.concatenate.")
         return join(parts).reshape(len(parts), *min(shapes)).copy()
+    if isinstance(value, np.ndarray) and hasattr(value, "mask") and value.mask.any():
+        raise TypeError(
+            "a masked array's mask cannot follow a value that depends on x or u. "
+            "Fill it in first, as with `a.filled(0)`, or index with `~a.mask`."
+        )
     array = np.asarray(value)
     if array.dtype == object and value is not None and (array.ndim or isinstance(value, np.ndarray)):
         return _from_objects(array)
     if array.dtype.kind not in "biuf":
         raise TypeError(f"expected real numbers, and got {repr(value)[:60]}.")
     node = constant(array)
-    if (np.abs(node.detail).view(np.uint64) == _STALE).any():
-        raise TypeError(
-            "a plain array was updated in place with a value that depends on x or u, which it cannot hold, "
-            "and then read again. Write `a = a + b`, or start from np.zeros_like(x)."
-        )
-    return Traced(node, array.shape, array.dtype == bool)
+    if (np.abs(node.detail).view(np.uint64) == STALE).any():
+        raise TypeError(READ_AGAIN)
+    return Traced(node, array.shape, array.dtype == bool).laid_out_as(array)
 
 
 def _from_objects(array: Array) -> Traced:
@@ -287,7 +326,7 @@ def _from_objects(array: Array) -> Traced:
 
 
 def join(parts: list[Traced]) -> Traced:
-    """The parts, flat_values, end to end."""
+    """The parts, flattened, end to end."""
     nodes = tuple(part.node for part in parts if part.size)
     size, boolean = sum(node.size for node in nodes), all(part.boolean for part in parts)
     if all(node.op == "constant" for node in nodes):
@@ -300,25 +339,29 @@ def take(source: Traced, index: Array) -> Traced:
     node, flat = source.node, index.ravel()
     if node.op == "constant" or not flat.size:
         values = np.append(node.detail if flat.size else [], 0.0)[index]
-        return Traced(constant(values), index.shape, source.boolean)
+        return Traced(constant(values), index.shape, source.boolean).laid_out_as(index)
     start = int(flat[0])
     if start < 0 or (flat.size > 1 and not np.array_equal(flat, np.arange(start, start + flat.size))):
         used = np.flatnonzero(flat >= 0)
         node = Node("sum", flat.size, (node,), np.stack([used, flat[used]]))
     elif flat.size < node.size:
         node = Node("view", flat.size, (node,), start)
-    return Traced(node, index.shape, source.boolean)
+    return Traced(node, index.shape, source.boolean).laid_out_as(index)
 
 
-def elementwise(name: str, function: Any, *inputs: Any) -> Traced:
+def elementwise(name: str, function: Any, *inputs: Any, formula: str | None = None) -> Traced:
+    """`function` is applied if all inputs are fixed. Otherwise the operation `name` is recorded."""
     args = [lift(value) for value in inputs]
+    if name == "add" and all(arg.boolean for arg in args) and is_counting(sys._getframe()):
+        args[0] = args[0].astype(float)
     if all(arg.node.fixed for arg in args):
         return lift(function(*(arg.value for arg in args)))
     if name in ("maximum", "minimum") and args[0].node.op == "constant":
         args.reverse()
     logical = all(arg.boolean for arg in (args[1:] if name == "where" else args))
+    boxed = logical and any(getattr(value, "boxed", False) for value in inputs)
     if logical and name == "add":
-        if any(getattr(value, "boxed", False) for value in inputs):  # np.sum would count them, and `+` would not
+        if boxed:  # `cumsum` would count them, and `+` would not
             raise TypeError("comparisons in a list or np.array cannot be added. Join them with np.stack first.")
         name = "logical_or"
     shape = args[0].shape
@@ -333,7 +376,12 @@ def elementwise(name: str, function: Any, *inputs: Any) -> Traced:
         for arg in args
     )
     boolean = OPERATIONS[name].boolean or (logical and name in KEEP_BOOLEAN)
-    return Traced(Node(name, size, nodes), shape, boolean)
+    result = Traced(Node(name, size, nodes, formula=formula), shape, boolean)
+    result.boxed = boxed and boolean
+    if any(arg.layout is not None for arg in args):  # NumPy's iterator allocates the result, as for a ufunc
+        operands: list[Any] = [np.empty(arg.shape) if arg.layout is None else arg.layout for arg in args]
+        result.laid_out_as(np.nditer([*operands, None]).operands[-1])
+    return result
 
 
 def broadcast(source: Traced, shape: tuple[int, ...]) -> Traced:

@@ -19,7 +19,8 @@ from .writer import Place, Writer
 
 IMPORTS = """\
 from sddenet.kernels.language.arrays import contract, interpolate, largest_adjoint, largest_forward, sum_groups
-from sddenet.kernels.language.elementary import exp, expit, expm1, log, log1p, power, tanh
+from sddenet.kernels.language.elementary import bounded_tanh, exp, expit, expm1, hypot
+from sddenet.kernels.language.elementary import log, log1p, log2, log10, power
 from sddenet.kernels.language.primitives import acos, asin, atan, cos, erf, erfc, rint, sin, sqrt, tan
 from sddenet.kernels.language.primitives import features, inline, like, sync, where
 from sddenet.kernels.targets import product
@@ -98,7 +99,7 @@ class _Emitter:
 
     def elementwise(self, node: Node, y: Place, *args: Place) -> None:
         names = {name: arg.at(node.size) for name, arg in zip("abc", args, strict=False)}
-        self.writer.each(y, f"= {OPERATIONS[node.op].value.format(**names)}", list(args))
+        self.writer.each(y, f"= {node.template.format(**names)}", list(args))
 
     def elementwise_adjoint(self, node: Node, g: Place, *args: Place) -> None:
         operation, places = OPERATIONS[node.op], [self.values[node], g, *args]

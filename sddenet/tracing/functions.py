@@ -30,6 +30,13 @@ def _moves(name: str) -> None:
         return lift(a).rearranged(lambda index: getattr(np, name)(index, *args, **options))
 
 
+def _widens(name: str) -> None:
+    @_named(name)
+    def widened(*arrays: Any) -> Any:
+        results = tuple(lift(a).rearranged(getattr(np, name)) for a in arrays)
+        return results if len(results) > 1 else results[0]
+
+
 def _pads(name: str) -> None:
     @_named(name)
     def padded(a: Any, *args: Any, **options: Any) -> Traced:
@@ -39,18 +46,21 @@ def _pads(name: str) -> None:
 
 def _joins(name: str) -> None:
     @_named(name)
-    def joined(arrays: Any, *args: Any, **options: Any) -> Traced:
+    def joined(arrays: Any, *args: Any, dtype: Any = None, **options: Any) -> Traced:
         parts = [lift(part) for part in arrays]
         ends = np.cumsum([part.size for part in parts])
         indices = [np.arange(end - part.size, end).reshape(part.shape) for part, end in zip(parts, ends, strict=True)]
-        return take(join(parts), getattr(np, name)(indices, *args, **options))
+        result = take(join(parts), getattr(np, name)(indices, *args, **options))
+        return result if dtype is None else result.astype(dtype)
 
 
 for _name in (
-    "reshape ravel transpose swapaxes moveaxis squeeze expand_dims atleast_1d atleast_2d broadcast_to "
+    "reshape ravel transpose swapaxes moveaxis squeeze expand_dims broadcast_to "
     "flip roll tile repeat diagonal take delete copy"
 ).split():
     _moves(_name)
+for _name in "atleast_1d", "atleast_2d":
+    _widens(_name)
 for _name in "diagflat", "triu", "tril":
     _pads(_name)
 for _name in "concatenate", "stack", "hstack", "vstack", "column_stack":
@@ -96,6 +106,7 @@ def _full_like(a: Traced, value: Any, dtype: Any = None, shape: Any = None) -> T
         raise TypeError(f"an array that is filled in from x or u cannot have dtype {kind}. Leave out `dtype`.")
     result = lift(np.zeros(a.shape if shape is None else shape, kind))
     result[...] = value
+    result.layout = a.layout if shape is None else None
     return result
 
 
@@ -126,7 +137,14 @@ def _sum(a: Any, axis: Any = None, *, keepdims: bool = False) -> Traced:
 @_named("mean")
 def _mean(a: Any, axis: Any = None, *, keepdims: bool = False) -> Any:
     total = _sum(a, axis, keepdims=keepdims)
-    return total * (total.size / lift(a).size)
+    share = total.size / lift(a).size
+    # The kernel divides by the count, as 49 * (1 / 49) is below 1.
+    return elementwise("multiply", lambda s, _: s / round(1 / share), total, share, formula="{a} / rint(1.0 / {b})")
+
+
+@_named("trace")
+def _trace(a: Any, offset: int = 0, axis1: int = 0, axis2: int = 1) -> Traced:
+    return _sum(a.diagonal(offset, axis1, axis2), -1)
 
 
 @_named("var")
@@ -248,6 +266,8 @@ def _einsum(subscripts: str, *operands: Any, optimize: Any = False) -> Any:
     letters = sorted(set(inputs) - {","})
     output = output if arrow else "".join(c for c in letters if inputs.count(c) == 1)
     axes = [*output, *(c for c in letters if c not in output)]
+    if len(arrays) == 1 and len(axes) == len(output):  # nothing is summed, so the result is a view
+        return arrays[0].rearranged(partial(np.einsum, subscripts))
     product: Any = 1.0
     for word, array in zip(inputs.split(","), arrays, strict=True):
         index = np.einsum(
@@ -311,7 +331,16 @@ def _interp(x: Any, xp: Any, fp: Any, left: Any = None, right: Any = None) -> An
 @_named("logaddexp")
 def _logaddexp(a: Any, b: Any) -> Any:
     larger = _where(np.greater(a, b), a, b)
-    return larger + np.log1p(np.exp(_where(np.greater(a, b), b, a) - larger))
+    smaller = _where(np.greater(a, b), b, a)
+    tie = "where({a} == {b}, 0.0, {a} - {b})"  # two infinities are no distance apart
+    gap = elementwise("subtract", lambda p, q: np.where(p == q, 0.0, p - q), smaller, larger, formula=tie)
+    return larger + np.log1p(np.exp(gap))
+
+
+@_named("round")
+def _round(a: Any, decimals: int = 0) -> Any:
+    unit = 10.0 ** abs(decimals)
+    return np.rint(a * unit) / unit if decimals >= 0 else np.rint(a / unit) * unit
 
 
 @_named("polyval")
@@ -347,21 +376,16 @@ FUNCTIONS.update(
     std=lambda a, axis=None, **options: np.sqrt(_var(a, axis, **options)),
     any=lambda a, axis=None: _sum(a != 0, axis) > 0,
     all=lambda a, axis=None: _sum(a == 0, axis) == 0,
-    trace=lambda a: _sum(a.diagonal()),
-    inner=lambda a, b: _dot(a, lift(b).T),
+    inner=lambda a, b: _dot(a, lift(b).T if lift(a).ndim else b),
     vdot=lambda a, b: _matmul(lift(a).ravel(), lift(b).ravel()),
     outer=lambda a, b: lift(a).reshape(-1, 1) * lift(b).ravel(),
     fabs=lambda a: abs(lift(a)),
     conjugate=lambda a: lift(a).copy(),
     reciprocal=lambda a: 1 / lift(a),
     ceil=lambda a: -np.floor(-lift(a)),
-    round=lambda a, decimals=0: np.rint(a * 10.0**decimals) / 10.0**decimals,
-    exp2=lambda a: np.exp(lift(a) * math.log(2)),
-    log2=lambda a: np.log(lift(a)) / math.log(2),
-    log10=lambda a: np.log(lift(a)) / math.log(10),
+    exp2=lambda a: _power(2.0, lift(a)),
     sinh=lambda a: (np.expm1(lift(a)) - np.expm1(-lift(a))) / 2,
     cosh=lambda a: (np.exp(lift(a)) + np.exp(-lift(a))) / 2,
-    hypot=lambda a, b: np.sqrt(lift(a) ** 2 + lift(b) ** 2),
     heaviside=lambda a, b: _where(lift(a) == 0, b, np.maximum(np.sign(lift(a)), 0.0)),
     ndtr=lambda a: 0.5 * _special("erfc", lift(a) * -math.sqrt(0.5)),
     logit=lambda a: np.log(lift(a) / (1 - lift(a))),

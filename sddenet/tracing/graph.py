@@ -39,11 +39,17 @@ class Node:
     detail: Any = None
     matrix: bool = False  # a constant that is too large to store again for every step
     serial: int = field(default_factory=next_serial)  # tells which call made it
+    formula: str | None = None  # for an elementwise operation's value, where the usual one misses NumPy's
 
     @property
     def fixed(self) -> bool:
         """Whether it is the same on every path and at every step."""
         return self.op == "constant" and len(self.detail) == 1
+
+    @property
+    def template(self) -> str:
+        """The source of an elementwise operation's value."""
+        return self.formula or OPERATIONS[self.op].value
 
 
 def constant(value: Array) -> Node:

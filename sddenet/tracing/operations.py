@@ -40,9 +40,14 @@ OPERATIONS = {
             "where({a} == 0.0, 0.0, {g} * {y} * log({a}))",
         ),
     ),
+    "hypot": Operation(
+        "hypot({a}, {b})", ("where({y} == 0.0, 0.0, {g} * ({a} / {y}))", "where({y} == 0.0, 0.0, {g} * ({b} / {y}))")
+    ),
     "exp": Operation("exp({a})", ("{g} * {y}",)),
     "expm1": Operation("expm1({a})", ("{g} * exp({a})",)),
     "log": Operation("log({a})", ("{g} / {a}",)),
+    "log2": Operation("log2({a})", ("{g} * 1.4426950408889634 / {a}",)),
+    "log10": Operation("log10({a})", ("{g} * 0.4342944819032518 / {a}",)),
     "log1p": Operation("log1p({a})", ("{g} / (1.0 + {a})",)),
     "sin": Operation("sin({a})", ("{g} * cos({a})",)),
     "cos": Operation("cos({a})", ("-{g} * sin({a})",)),
@@ -50,7 +55,7 @@ OPERATIONS = {
     "arcsin": Operation("asin({a})", ("{g} / sqrt(1.0 - {a} * {a})",)),
     "arccos": Operation("acos({a})", ("-{g} / sqrt(1.0 - {a} * {a})",)),
     "arctan": Operation("atan({a})", ("{g} / (1.0 + {a} * {a})",)),
-    "tanh": Operation("tanh({a})", ("{g} * (1.0 - {y} * {y})",)),
+    "tanh": Operation("bounded_tanh({a})", ("{g} * (1.0 - {y} * {y})",)),
     "erf": Operation("erf({a})", ("{g} * 1.1283791670955126 * exp(-{a} * {a})",)),
     "erfc": Operation("erfc({a})", ("{g} * -1.1283791670955126 * exp(-{a} * {a})",)),
     "expit": Operation("expit({a})", ("{g} * {y} * (1.0 - {y})",)),

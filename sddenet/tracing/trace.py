@@ -7,6 +7,7 @@ operations; the constants that differ from call to call become tables.
 from __future__ import annotations
 
 import dataclasses
+import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -18,6 +19,7 @@ from sddenet.support.errors import blaming, location
 from . import functions  # noqa: F401  (it registers the supported functions)
 from .array import lift
 from .graph import Graph, Node, next_serial, ordered
+from .recording import Recording, recording
 
 
 def _numbers(node: Node) -> Any:
@@ -42,19 +44,46 @@ def _difference(first: list[Node], other: list[Node]) -> str | None:
     return "it takes different branches at different times. Choose between them with np.where(t < ..., a, b)"
 
 
+def _changed(node: Node, now: Node) -> bool:
+    before = _numbers(node)
+    return before is not None and before.tobytes() != _numbers(now).tobytes()
+
+
+def _nodes(method: Any, call: Callable[[], Any], state: Recording) -> list[Node]:
+    with blaming(method), recording(state):
+        start = next_serial()
+        nodes = ordered([lift(call()).node])
+        if any(node.serial < start and node.op != "constant" for node in nodes):
+            raise ValueError(
+                "it uses a value of x or u that was kept from another call. "
+                "Read the past with x.lag, and share work through a helper method."
+            )
+        return nodes
+
+
+def record(method: Any, call: Callable[[], Any]) -> tuple[list[Node], Recording]:
+    """The nodes of one call, and how it was made."""
+    state = Recording(posing=True)
+    try:
+        nodes = _nodes(method, call, state)
+    except (TypeError, ValueError):
+        if not state.asked_type:
+            raise
+        state = Recording()  # its branch for plain numbers cannot be traced, and the general one may be
+        nodes = _nodes(method, call, state)
+    # A comparison hides the NaN in an updated plain array, so the call must not depend on what is left there.
+    for filler in (math.inf, -math.inf) if state.updated_plain else ():
+        other = _nodes(method, call, Recording(state.posing, filler))
+        if _difference(nodes, other) or any(map(_changed, nodes, other)):
+            _nodes(method, call, Recording(state.posing, refusing=True))
+    return nodes, state
+
+
 def trace(method: Any, call: Callable[[float], Any], times: Sequence[float] | Array) -> Node:
     """The graph of `call(t)`, whose constants hold their values at every one of `times`."""
 
     def nodes_at(t: float) -> list[Node]:
-        with blaming(method):
-            start = next_serial()
-            nodes = ordered([lift(call(t)).node])
-            if any(node.serial < start and node.op != "constant" for node in nodes):
-                raise ValueError(
-                    "it uses a value of x or u that was kept from another call. "
-                    "Read the past with x.lag, and share work through a helper method."
-                )
-            return nodes
+        return record(method, lambda: call(t))[0]
 
     first = nodes_at(times[0])
     Graph(first[-1:], location(method)[0])  # refuses a graph beyond the limits before it is recorded again
@@ -64,8 +93,7 @@ def trace(method: Any, call: Callable[[float], Any], times: Sequence[float] | Ar
         if difference := _difference(first, other):
             raise ValueError(f"{location(method)[0]}: {difference} (t = {times[0]:g} and t = {t:g} differ).")
         for node, now in zip(first, other, strict=True):
-            before, after = _numbers(node), _numbers(now)
-            if before is None or before.tobytes() == after.tobytes():
+            if not _changed(node, now):
                 continue
             if k == len(times):
                 raise ValueError(
@@ -73,8 +101,8 @@ def trace(method: Any, call: Callable[[float], Any], times: Sequence[float] | Ar
                     "Draw random numbers only in `history` and `noise`, and keep no state between calls."
                 )
             if node not in changing:
-                changing[node] = np.repeat(before, len(times), axis=0)
-            changing[node][k] = after[0]
+                changing[node] = np.repeat(_numbers(node), len(times), axis=0)
+            changing[node][k] = _numbers(now)[0]
     for node, table in changing.items():
         node.detail = table if node.op == "constant" else dataclasses.replace(node.detail, weights=table)
     return first[-1]

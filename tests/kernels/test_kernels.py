@@ -3,6 +3,7 @@
 import ctypes
 import functools
 import math
+from fractions import Fraction
 
 import numpy as np
 import pytest
@@ -25,18 +26,21 @@ ELEMENTARY = {
     "expm1": (np.expm1, 4),
     "log": (np.log, 3),
     "log1p": (np.log1p, 4),
+    "log2": (np.log2, 4),
+    "log10": (np.log10, 4),
     "tanh": (np.tanh, 4),
+    "bounded_tanh": (np.tanh, 4),
     "expit": (special.expit, 3),
     "softplus": (lambda x: np.logaddexp(x, 0), 4),
 }
-NAMES = [*ELEMENTARY, "sigmoid", "power"]
+NAMES = [*ELEMENTARY, "sigmoid", "power", "hypot"]
 SOURCE = f"from sddenet.kernels.language.elementary import {', '.join(NAMES)}\ndef each(x, out):\n" + "".join(
-    f"    out[{i}] = {name}({'x[0], x[1]' if name == 'power' else 'x[0]'})\n" for i, name in enumerate(NAMES)
+    f"    out[{i}] = {name}({'x[0], x[1]' if name in NAMES[-2:] else 'x[0]'})\n" for i, name in enumerate(NAMES)
 )
 
 
 def compiled(x, y=1.0):
-    """Every elementary function of x, by name; `power` is x ** y."""
+    """Every elementary function of x, by name; `power` and `hypot` take y too."""
     address = _address(SOURCE, "each", "rows rows", x.dtype.name, WIDTH)
     each = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_void_p)(address)
     tiles = math.ceil(len(x) / WIDTH)
@@ -77,6 +81,50 @@ def test_the_error_of_power_grows_only_with_its_logarithm(dtype):
     x, y = np.random.default_rng(0).uniform([1e-3, -5], [100, 5], (20_000, 2)).astype(dtype).T
     exact = x.astype(np.longdouble) ** y
     assert np.all(abs(compiled(x, y)["power"] / exact - 1) < (2 + 3 * abs(np.log(exact))) * np.finfo(dtype).eps)
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+def test_a_power_that_can_be_exact_is(dtype):
+    cases = [
+        (float(root**degree), whole / degree, float(root**whole))
+        for root in range(2, 200)
+        for degree, wholes in ((1, range(1, 24)), (2, (1, 3, 5)), (4, (1, 3)), (3, (1,)), (5, (1,)))
+        for whole in wholes
+        if root ** max(degree, whole) < 2**24
+    ]
+    cases += [(2.0, k, 2.0**k) for k in range(-120, 120)] + [(-3.0, 3, -27), (0.25, -1.5, 8), (10.0, -3, 1e-3)]
+    x, y, exact = np.array(cases, dtype).T
+    assert_array_equal(compiled(x, y)["power"], exact)
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+def test_a_power_does_not_depend_on_its_neighbours(dtype):
+    x, y = np.random.default_rng(0).uniform(0.1, 9, (2, 64)).astype(dtype)
+    among_squares = np.where(np.arange(64) % 2, 2.0, y)
+    assert_array_equal(compiled(x, among_squares)["power"][::2], compiled(x, y)["power"][::2])
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+def test_logarithms_of_whole_powers_are_exact(dtype):
+    for name, base, most in ("log2", 2, 120), ("log10", 10, 10):
+        powers = np.arange(-most, most + 1)
+        x = np.array([float(Fraction(base) ** int(k)) for k in powers], dtype)
+        assert_array_equal(compiled(x)[name], powers)
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+def test_the_traced_tanh_reaches_one_and_never_passes_it(dtype):
+    x = np.linspace(-25, 25, 20_001).astype(dtype)
+    values = compiled(x)["bounded_tanh"]
+    assert abs(values).max() == 1
+    assert_array_equal(values[abs(x) > 20], np.sign(x[abs(x) > 20]))
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+def test_hypot_neither_overflows_nor_underflows(dtype):
+    x = spread(dtype)[0][:20_000] / 2
+    for y in x, x[::-1]:
+        assert_allclose(compiled(x, y)["hypot"], np.hypot(x, y), rtol=2 * np.finfo(dtype).eps)
 
 
 @pytest.mark.parametrize("dtype", DTYPES)

@@ -174,7 +174,7 @@ def test_a_rule_may_read_further_back_than_the_problem():
     def rule(t, x, u):
         return x.lag(2.0) + x.memory(0.3) - u.memory(2.0) + u.lag(1.5)
 
-    assert_matches_reference(reading("lag"), rule)
+    assert_matches_reference(reading("lag", history_length=3 * H), rule)
 
 
 def test_a_control_may_reach_the_cost_only_through_a_lag():

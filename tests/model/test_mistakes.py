@@ -48,6 +48,12 @@ def updates_an_alias(t, x, u):
     return x - 2 * alias  # here
 
 
+def compares_an_updated_array(t, x, u):
+    net = np.empty(2)
+    np.multiply(x, 2, out=net)  # here
+    return x * (net < -1e9)
+
+
 def writes_through_asarray(t, x, u):
     y = 2 * x
     np.asarray(y)[0] = 0.0  # here
@@ -101,7 +107,10 @@ DRIFTS = [
     (lambda t, x, u: [x, u], "np.concatenate"),
     (lambda t, x, u: max(x[0], 0) * x, "np.maximum"),
     (lambda t, x, u: np.maximum(np.array([x[0], 1.0]), 0), "np.stack"),
-    (lambda t, x, u: np.sum([x[0] > 0, x[1] > 0]) * x, "np.stack"),
+    (lambda t, x, u: np.array([x[0] > 0, x[1] > 0]).cumsum(), "np.stack"),
+    (lambda t, x, u: (~np.array([x[0] > 0, x[1] > 0])).cumsum(), "np.stack"),
+    (lambda t, x, u: x * np.ma.array([1.0, 2.0], mask=[0, 1]), "filled"),
+    (compares_an_updated_array, "updated in place"),
     (lambda t, x, u: np.array([x[0], x[1]], dtype=float), "depends on x or u"),
     (lambda t, x, u: np.sort(x), "`sort` is not supported"),
     (lambda t, x, u: scipy.special.gamma(x), "`gamma` is not supported"),

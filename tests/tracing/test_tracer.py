@@ -7,11 +7,13 @@ Then many at a time go through the compiled kernel.
 import copy
 import functools
 import math
+import numbers
+import warnings
 
 import numpy as np
 import pytest
 from helpers import assert_matches_reference, make, random_policy
-from numpy.testing import assert_allclose
+from numpy.testing import assert_allclose, assert_array_equal
 from scipy import special
 
 import sddenet as sd
@@ -127,6 +129,43 @@ def branch_on_time(t, x, u):
     return rate * x + (t > 0.4) * u[0] + V[int(2 * t)]
 
 
+def counts_of_conditions(t, x, u):
+    a, b = np.array([x[0] > -9, x[1] > -9, x[2] > 0]), np.array([u[0] < 9, u[1] < 9, x[0] < 0])
+    as_numbers = np.stack([a[0]], dtype=float) + np.concatenate([x[:1] < 9], dtype=float)
+    return np.sum(a & b), (a | b).sum(), np.cumsum(~~a), np.sum(a * (V > -9)), np.sum([a[0], b[0]]), as_numbers
+
+
+def einsum_gives_a_view(t, x, u):
+    y = A * x
+    np.einsum("ii->i", y)[:] = u[0]
+    return y
+
+
+def order_in_memory(t, x, u):
+    y = (B * u).T * 2
+    flat, other = y.T.ravel(), y.ravel()
+    y[0, 1] = x[0]
+    kept = y, np.copy(y), y.copy(), np.zeros_like(y) + x, np.asfortranarray(B) * u, y * (B.T.copy() * x)
+    return flat, other, [np.ravel(a, order="K") for a in kept], np.reshape(y, 6, order="A")
+
+
+def cube(x, u):
+    return x[:, None, None] * A[:, :, None] * u
+
+
+def by_type(t, x, u):
+    tests = np.isscalar(x[0]), np.isscalar(x), isinstance(x[0] > 0, float), isinstance(u @ u, numbers.Real)
+    return x[0] ** 2 if isinstance(x[0], float) else 0.0, 2 * x if isinstance(x, np.ndarray) else x, tests
+
+
+def by_type_with_a_plain_branch(t, x, u):
+    return math.exp(x[0]) if np.isscalar(x[0]) else np.exp(x[0])
+
+
+with warnings.catch_warnings(action="ignore", category=PendingDeprecationWarning):
+    MATRIX = np.matrix(A)
+
+
 ARITHMETIC = {
     "operators": lambda t, x, u: (x + u[0], 2 - x, -x * V, +x, V / x, x / 3, np.reciprocal(x), np.conj(x)),
     "whole powers": lambda t, x, u: [x**k for k in (0, 1, 2, 3, 7, -1, -2, 17, 3.0, np.int64(4))],
@@ -173,6 +212,9 @@ ARRANGING = {
     "repeats": lambda t, x, u: (np.tile(u, 2), np.repeat(x, [1, 0, 2]), np.broadcast_to(u, (2, 2))),
     "moves": lambda t, x, u: (np.flip(x), np.roll(x, 1), np.take(x, [2, 1]), np.delete(x, 1), np.atleast_1d(u[0])),
     "diagonals": lambda t, x, u: (np.diag(x), np.diag(u, 1), np.diag(A * x), np.diagflat(u), np.diagonal(A * x, 1)),
+    "three axes": lambda t, x, u: [f(cube(x, u)) for f in (np.trace, np.linalg.trace, np.linalg.diagonal)],
+    "several": lambda t, x, u: (np.atleast_1d(x[0], 2.0), np.atleast_2d(x, u), np.inner(u[0], B), np.trace(A * x, 1)),
+    "np.matrix": lambda t, x, u: (MATRIX * x[:, None], x * MATRIX, x[0] * MATRIX, x * np.ma.array(V)),
     "triangles": lambda t, x, u: (np.triu(A * x), np.tril(A * x, -1)),
     "joins": lambda t, x, u: (np.concatenate([x, [t], u]), np.stack([x, V], axis=1), np.hstack([1.0, u, x[0]])),
     "stacks": lambda t, x, u: (np.vstack([A, x]), np.column_stack([x, B]), np.stack([u[0], 2.0]), np.r_[x, 1.0, u]),
@@ -191,6 +233,7 @@ HABITS = {
     for function in (
         filled_in, matrix_filled_in, updated_in_place, accumulated, views_follow_their_base, copies_do_not,
         split_parts_are_views, overlapping_shift, masked, unpacked, list_array_updated, branch_on_time,
+        counts_of_conditions, einsum_gives_a_view, order_in_memory, by_type, by_type_with_a_plain_branch,
     )
 }  # fmt: skip
 CASES = ARITHMETIC | LOGIC | PRODUCTS | ARRANGING | HABITS
@@ -244,6 +287,7 @@ def check(expression, rng, points=2):
         assert_allclose(gradient, slopes, rtol=1e-6, atol=1e-8 * (1 + np.abs(values).sum()), equal_nan=False)
 
 
+@pytest.mark.filterwarnings("ignore:the matrix subclass")
 @pytest.mark.parametrize("name", CASES)
 def test_expression_matches_numpy(name):
     check(CASES[name], np.random.default_rng(0))
@@ -251,8 +295,12 @@ def test_expression_matches_numpy(name):
 
 def test_the_cases_use_every_supported_function(monkeypatch):
     used = set()
+
+    def noting(name, function):
+        return functools.wraps(function)(lambda *args, **options: used.add(name) or function(*args, **options))
+
     for name, function in list(FUNCTIONS.items()):
-        monkeypatch.setitem(FUNCTIONS, name, lambda *a, _n=name, _f=function, **k: used.add(_n) or _f(*a, **k))
+        monkeypatch.setitem(FUNCTIONS, name, noting(name, function))
     for case in CASES.values():
         used.update(node.op for node in graph_of(case).nodes)
     assert {*FUNCTIONS, *OPERATIONS} - used == set()
@@ -265,6 +313,8 @@ def positive(a):
 DOMAINS = {
     "sqrt": [positive],
     "log": [positive],
+    "log2": [positive],
+    "log10": [positive],
     "log1p": [positive],
     "power": [positive, np.tanh],
     "divide": [np.positive, positive],
@@ -308,6 +358,104 @@ def test_random_expression_matches_numpy(seed):
     check(random_expression(rng, rng.choice(list(OPERATIONS), 12)), rng, points=1)
 
 
+def updated(operation):
+    def statement(a, b, p, q):
+        operation(a, b, p)
+        return a, p
+
+    return statement
+
+
+# Each takes two vectors and two vectors of conditions, and gives one of each. On quarters, all are exact.
+STATEMENTS = [
+    lambda a, b, p, q: (a + b, a >= b),
+    lambda a, b, p, q: (a[::-1], p[::-1]),
+    lambda a, b, p, q: (a.reshape(3, 1).T[0], p + q),
+    lambda a, b, p, q: (a.copy(), p * q),
+    lambda a, b, p, q: (np.where(p, a, b), a == b),
+    lambda a, b, p, q: (a * p - q, p ^ q),
+    lambda a, b, p, q: (a + np.sum(np.array([p[0], q[1], p[2]]) & np.array([q[0], q[1], True])), ~p),
+    lambda a, b, p, q: (1.0 * np.cumsum(p), p | q.any()),
+    lambda a, b, p, q: (np.floor(np.clip(a, -9, 9) ** 2.0), abs(a) ** 0.5 >= 1.5),
+    lambda a, b, p, q: (np.ceil(np.log2(1 + abs(a))), np.mean(np.tile(p, 49)) * np.ones(3) >= 1),
+    lambda a, b, p, q: (2.0 ** np.rint(np.clip(a, -2, 6)), np.log10(10.0 ** np.sum(p)) * np.ones(3) == 3),
+    lambda a, b, p, q: (np.einsum("ii->i", np.outer(np.sign(a), b)), np.hypot(3 * a, 4 * a) == abs(5 * a)),
+    lambda a, b, p, q: (np.maximum(a, b), np.stack([p[0] + q[0], p.all(), p @ q])),
+    updated(lambda a, b, p: np.subtract(a, b, out=a)),
+    updated(lambda a, b, p: np.logical_xor(p, a < b, out=p)),
+    updated(lambda a, b, p: a.__setitem__(slice(1, None), b[:2])),
+    updated(lambda a, b, p: a.__setitem__(p, b[0])),
+    updated(lambda a, b, p: p.__setitem__(0, a[1])),
+]
+
+
+def random_program(rng):
+    """Its statements share arrays, make views of them, and change them in place."""
+    lines = [(STATEMENTS[rng.integers(len(STATEMENTS))], rng.integers(2 + i, size=4)) for i in range(14)]
+
+    def program(t, x, u):
+        vectors, conditions = [x.copy(), x * u[0] + t], [x >= u[1], x != 1]
+        for statement, (i, j, k, m) in lines:
+            vector, condition = statement(vectors[i], vectors[j], conditions[k], conditions[m])
+            vectors.append(vector)
+            conditions.append(condition)
+        return vectors, conditions
+
+    return program
+
+
+@pytest.mark.parametrize("seed", range(40))
+def test_random_program_matches_numpy_at_exact_points(seed):
+    rng = np.random.default_rng(seed)
+    program = random_program(rng)
+    run = interpreted(program)
+    for point in rng.integers(-4, 9, (4, 5)) / 2:
+        expected = flat_values(program(0.5, point[:3], point[3:]))
+        assert_array_equal(run(1, point, 0 * expected)[0], expected)
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_a_random_program_is_never_refused(seed):
+    rng = np.random.default_rng(seed)
+    start = rng.choice([0.0, 1.0, 0.1, 1e6, 1e-9], 3)
+    for program in random_program(rng), random_expression(rng, rng.choice(list(OPERATIONS), 12)):
+        Model(make(state_dim=3, control_dim=2, history=lambda t, rng, paths: start, observe=watching(program)))
+
+
+def watching(expression):
+    return lambda t, x, u: expression(t, x, u.lag(0.25))
+
+
+@pytest.mark.filterwarnings("ignore:the matrix subclass")
+@pytest.mark.parametrize("name", CASES)
+def test_a_supported_expression_is_never_refused(name):
+    moving = {"drift": lambda t, x, u: B @ u, "diffusion": lambda t, x, u: 0.5}
+    Model(make(state_dim=3, control_dim=2, observe=watching(CASES[name]), **moving))
+
+
+INFINITE_TABLES = [
+    ([-np.inf, 0, 1, np.inf], [0, 0, 1, 1]),
+    ([-np.inf, 0, 1, np.inf], [5, 0, 1, 7]),
+    ([-3, 0, 1, 2], [-np.inf, 0, np.inf, np.inf]),
+]
+EDGES = {
+    "interp": (lambda x: [np.interp(x, *table) for table in INFINITE_TABLES], [-2.0, 0.0, 1.5]),
+    "logaddexp": (lambda x: (np.logaddexp(x, x), np.logaddexp(x, x[::-1])), [-np.inf, 1.0, np.inf]),
+    "hypot": (lambda x: (np.hypot(x, x), np.hypot(x, np.inf), np.hypot(x, 0)), [1e200, 1e-200, np.nan]),
+    "round": (lambda x: np.round(x, -5) == [3e5, 7e5, 0], [312345.0, 654321.0, 5e4]),
+    "mean": (lambda x: [np.mean(np.arange(10) < 3 * x[0]) <= 0.3, np.tile(x, 49).mean() == 1], [1.0, 1.0, 1.0]),
+}
+
+
+@pytest.mark.parametrize("name", EDGES)
+def test_edges_match_numpy(name):
+    function, x = EDGES[name]
+    with np.errstate(all="ignore"):
+        expected = flat_values(function(np.array(x)))
+    values, _ = interpreted(lambda t, x, u: function(x))(0, np.array([*x, 0, 0]), np.zeros(len(expected)))
+    assert_allclose(values, expected, rtol=1e-15)
+
+
 def carrying(expressions):
     """A problem whose first three states follow the control, and whose others add up the expressions."""
     size = len(flat_values([expression(0.0, V / 4, V[:2]) for expression in expressions]))
@@ -320,7 +468,7 @@ def carrying(expressions):
         state_dim=3 + size,
         control_dim=2,
         control_bounds=(-1.0, 1.0),
-        history=lambda t, rng, paths: rng.uniform(0.3, 1.3, (paths, 1, 3 + size)) * rng.choice([-1, 1], 3 + size),
+        history=lambda t, rng, paths: rng.uniform(0.3, 1.3, (paths, 1, 3 + size)) * (-1) ** np.arange(3 + size),
         drift=lambda t, x, u: np.concatenate([B @ u / 10, *parts([f(t, x[:3], u) for f in expressions])]),
         terminal=lambda x: x @ np.cos(np.arange(3 + size)),
         observe=lambda t, x, u: x[:3],

@@ -1,0 +1,71 @@
+"""What traced arrays cannot record themselves: who asks for their type, and being stored in plain arrays."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from dataclasses import dataclass
+from types import FrameType
+
+import numpy as np
+
+LIBRARIES = "numpy", "scipy", "pandas", "sddenet"
+COUNTING = "numpy._core.fromnumeric", "numpy._core._methods"  # sum, cumsum, mean and trace, on any array
+# `plain += x` cannot store its result, so it leaves this NaN, which arithmetic hands on to any later reader.
+STALE = np.array(0x7FF8_5DDE_0000_0000, np.uint64)
+READ_AGAIN = (
+    "a plain array was updated in place with a value that depends on x or u, which it cannot hold, "
+    "and then read again. Write `a = a + b`, or start from np.zeros_like(x)."
+)
+
+
+@dataclass
+class Recording:
+    posing: bool = False  # whether `isinstance` takes traced arrays for real ones
+    filler: float | None = None  # is left in an updated plain array, in place of STALE
+    asked_type: bool = False
+    updated_plain: bool = False
+    refusing: bool = False  # whether to raise at such an update, which shows its line
+
+
+_current: ContextVar[Recording | None] = ContextVar("recording", default=None)
+
+
+def current() -> Recording:
+    return _current.get() or Recording()
+
+
+@contextmanager
+def recording(state: Recording) -> Iterator[None]:
+    token = _current.set(state)
+    try:
+        yield
+    finally:
+        _current.reset(token)
+
+
+def module_of(frame: FrameType) -> str:
+    return str(frame.f_globals.get("__name__"))
+
+
+def in_library(frame: FrameType) -> bool:
+    return module_of(frame).partition(".")[0] in LIBRARIES
+
+
+def poses_to(frame: FrameType) -> bool:
+    """Whether the code that asks for a traced array's class is the user's. A library would go on to read its memory."""
+    while frame.f_back and (module_of(frame) == "abc" or frame.f_code is np.isscalar.__code__):
+        frame = frame.f_back
+    state = current()
+    if not state.posing or in_library(frame):
+        return False
+    state.asked_type = True
+    return True
+
+
+def is_counting(frame: FrameType) -> bool:
+    """Whether an addition is part of a NumPy reduction over an array of objects, where `True + True` is 2."""
+    while frame.f_back and module_of(frame).startswith(("sddenet.tracing", "numpy.lib.mixins")):
+        frame = frame.f_back
+    return module_of(frame) in COUNTING
