@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import linecache
 import sys
+import sysconfig
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from types import FrameType
@@ -63,9 +64,10 @@ def _lines(call: Callable[[], Any]) -> list[_Line]:
     """The user's lines, in the order in which they end."""
     lines: list[_Line] = []
     running: dict[FrameType, int] = {}
+    standard_library = sysconfig.get_path("stdlib")
 
     def follow(frame: FrameType, event: str, result: Any) -> Any:
-        if in_library(frame) or len(lines) > MOST_LINES or frame.f_code.co_filename.startswith(sys.base_prefix):
+        if in_library(frame) or len(lines) > MOST_LINES or frame.f_code.co_filename.startswith(standard_library):
             return None
         if frame in running:
             held = {}

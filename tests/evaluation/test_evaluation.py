@@ -70,7 +70,7 @@ def test_given_histories_and_noise_are_used_as_they_are():
     ("history", "paths", "starts"),
     [
         (2.0, 2, [2, 2]),
-        ([1, 2, 3], 3, [3, 3, 3]),
+        ([1, 2, 3], 2, [3, 3]),
         ([1, 2], 2, [1, 2]),
         ([[1], [2]], None, [1, 2]),
         (np.eye(3), None, [0, 0, 1]),
@@ -84,6 +84,7 @@ def test_a_history_may_leave_axes_out(history, paths, starts):
     ("options", "message"),
     [
         ({"history": np.zeros((4, 2, 1))}, "must broadcast"),
+        ({"history": [1, 2, 3], "paths": 3}, "one path at 3 times or the starts of 3 paths"),
         ({"history": [0, math.nan, 0]}, r"nan at index \(1,\)"),
         ({"noise": np.zeros((4, 5))}, r"\(4, 4, 1\)"),
         ({"noise": np.zeros((4, 4)), "paths": 3}, r"\(3, 4, 1\)"),
@@ -222,7 +223,7 @@ def test_the_controller_repeats_the_rollout(problem, network):
 def test_the_controller_can_be_fed_observations_without_the_problem():
     policy = random_policy(partly_observed(), sd.GRU(4, warmup=0.125))
     run = simulate(partly_observed(), policy, paths=1)
-    delayed = np.concatenate([run.history[0, :-1, 0], run.x[0, :, 0]])[:9] + np.append(0, run.t[:-1])
+    delayed = np.concatenate([run.history[0, -4:-1, 0], run.x[0, :, 0]])[:9] + np.append(0, run.t[:-1])
     seen = np.column_stack([delayed, np.vstack([[-0.25, 0.2], [-0.125, 0.2], run.u[0, :-1]])])
     policy.problem = None
     with pytest.raises(ValueError, match="observations=True"):
@@ -236,7 +237,7 @@ def test_the_controller_can_be_fed_observations_without_the_problem():
 def test_the_controller_takes_the_controls_that_were_really_applied():
     policy = random_policy(Mixed(), sd.MLP((4,), window=0.0))
     run, controller = simulate(Mixed(), policy, paths=1), policy.controller()
-    controller.reset(run.history[0], control_history=policy.past_controls + np.array([[0], [0], [1]]))
+    controller.reset(run.history[0], control_history=np.vstack([policy.past_controls[:-1], [9, 9]]))
     assert_allclose(controller.step(run.x[0, 0], applied=policy.past_controls[-1]), run.u[0, 0], atol=1e-13)
     assert np.all(abs(controller.step(run.x[0, 1], applied=run.u[0, 0] + 1) - run.u[0, 1]) > 1e-4)
 
