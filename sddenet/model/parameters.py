@@ -53,7 +53,17 @@ def _same(a: Any, b: Any) -> bool:
     return False
 
 
-def _reconstructed(source: Stated, values: dict[str, Any]) -> Stated | None:
+def _made(kind: type[Stated], arguments: dict[str, Any], attributes: dict[str, Any]) -> Stated:
+    """The constructor sees the `attributes` in place of the class's own."""
+    if not attributes:
+        return kind(**arguments)
+    problem = kind.__new__(kind)
+    vars(problem).update(attributes)
+    kind.__init__(problem, **arguments)
+    return problem
+
+
+def _reconstructed(source: Stated, values: dict[str, Any], attributes: dict[str, Any]) -> Stated | None:
     """A new instance with these constructor arguments changed, or None if the old ones cannot be read off `source`."""
     kind, names = type(source), constructor_arguments(type(source))
     if not all(hasattr(source, name) for name in names):
@@ -62,7 +72,7 @@ def _reconstructed(source: Stated, values: dict[str, Any]) -> Stated | None:
     fresh = kind(**current)
     if not all(_same(getattr(fresh, name), value) for name, value in current.items()):
         return None
-    problem = kind(**current | values)
+    problem = _made(kind, current | values, attributes)
     for name, value in vars(source).items():  # keep what was set after it was made
         derived = name in vars(fresh) and (name.startswith("_") or _same(value, vars(fresh)[name]))
         if not derived and not isinstance(getattr(kind, name, None), cached_property):
@@ -78,8 +88,13 @@ def rebuilt(source: Stated | type[Stated], values: dict[str, Any], convert: Conv
     kind = source if isinstance(source, type) else type(source)
     arguments = constructor_arguments(kind)
     given = {name: convert(name, values[name], getattr(source, name, None)) for name in values.keys() & arguments}
+    stated = [name for name in values.keys() - arguments if not hasattr(getattr(kind, name, property), "__get__")]
+    early = {name: convert(name, values[name], getattr(source, name)) for name in stated}
     with blaming(kind):
-        built = source(**given) if isinstance(source, type) else _reconstructed(source, given) if given else None
+        if isinstance(source, type):
+            built: Stated | None = _made(kind, given, early)
+        else:
+            built = _reconstructed(source, given, early) if given or early else None
     problem = built or cast(Stated, copy.copy(source))
     for name in sorted(values.keys() - (arguments if built else ())):
         if isinstance(getattr(kind, name, None), property):

@@ -34,3 +34,13 @@ def test_a_constructor_that_changes_its_argument_is_not_applied_twice():
     assert source.h == 1 / 8
     finer = rebuilt(source, {"steps": 16})
     assert (finer.sigma, finer.h) == (0.16, 1 / 16)
+
+
+def test_a_constructor_sees_a_new_value_of_a_class_attribute():
+    class Derives(Tracking):
+        sig = 0.5
+
+        def __init__(self):
+            self.var = self.sig**2
+
+    assert [rebuilt(source, {"sig": 3}).var for source in (Derives, Derives())] == [9, 9]
