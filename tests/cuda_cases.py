@@ -20,6 +20,7 @@ MIX = np.array([[0.3, -0.2, 0.1], [0.2, 0.1, -0.4], [-0.1, 0.3, 0.2]])
 
 @dataclass
 class Everything(sd.Problem):
+    history_length = 0.2
     horizon: float = 0.3
     steps: int = 3
     state_dim = 3

@@ -126,6 +126,8 @@ class Engine:
         for first in paths[::chunk]:
             self.poll()
             draws = sampler.draws(first, min(chunk, paths.stop - first), iteration, batch, self.prefetch)
+            if draws.noise is not None and draws.noise.shape[1] > sizes.steps:  # for a shortened model
+                draws = draws._replace(noise=draws.noise[:, : sizes.steps].copy())
             job = layout.Job(
                 *draws.key, first=first, count=draws.count, paired=draws.paired, given_noise=draws.noise is not None,
                 history_stride=sizes.history_points * sizes.n if len(draws.history) > 1 else 0,

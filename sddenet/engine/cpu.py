@@ -8,7 +8,7 @@ import functools
 import math
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager
 from typing import Any, NamedTuple
@@ -25,6 +25,7 @@ from sddenet.model.sampling import Draws, Sampler
 from sddenet.support import limits
 from sddenet.support.checks import Array
 from sddenet.tracing.emit import IMPORTS, SIGNATURE
+from sddenet.tracing.graph import Node
 
 from . import cache
 from .base import Engine, Scores, Sums, cell_source
@@ -198,7 +199,8 @@ class CpuEngine(Engine):
 
     def scores_of_many(self, weights: Array, sampler: Sampler, paths: int, iteration: int) -> Scores:
         """Each row of `weights` on the same few paths of an iteration. The scores are (policies, paths)."""
-        parts, chunk, at_once = [], self.chunk, max(self.chunk // paths, 1)
+        parts: list[Scores] = []
+        chunk, at_once = self.chunk, max(self.chunk // paths, 1)
         try:
             self.chunk = paths
             for first in range(0, len(weights), at_once):
@@ -211,14 +213,20 @@ class CpuEngine(Engine):
     def _sums(self) -> Sums:
         return Sums(functools.reduce(np.add, self._gradients.sum(axis=0).take(self._gradient_index)), self._totals)
 
+    def _recorded_rows(self, count: int, rows: slice) -> Array:
+        """These rows of the frames from time 0 to the horizon, as (path, step, row)."""
+        frames = self._frames[:, : -self.width].reshape(len(self._frames), -1, self.plan.frame.frame_size, self.width)
+        part = np.moveaxis(frames[:, self.plan.sizes.warm :, rows], -1, 1)
+        return part.reshape(len(part) * self.width, *part.shape[2:])[:count]
+
     def _recorded(self, count: int) -> tuple[Array, Array]:
-        plan, sizes = self.plan, self.plan.sizes
-        frames = self._frames[:, : -self.width].reshape(len(self._frames), -1, plan.frame.frame_size, self.width)
-        parts = (
-            self._paths[:, : plan.rows.adj_paths],
-            frames[:, sizes.warm : -1, plan.frame.inputs :][:, :, : sizes.observed],
-        )
-        rows, inputs = (
-            np.moveaxis(part, -1, 1).reshape(len(part) * self.width, *part.shape[1:-1])[:count] for part in parts
-        )
-        return rows, inputs
+        plan = self.plan
+        paths = self._paths[:, : plan.rows.adj_paths].swapaxes(1, 2).reshape(-1, plan.rows.adj_paths)
+        inputs = self._recorded_rows(count, slice(plan.frame.inputs, plan.frame.inputs + plan.sizes.observed))
+        return paths[:count], inputs[:, :-1]
+
+    def leaves(self, sampler: Sampler, paths: range) -> Callable[[int, Node], Array]:
+        """What the traced functions read on these paths: at a step, an input's or a term's values, (paths, size)."""
+        launches, read = self._launches(sampler, paths, recording=True), slice(self.plan.frame.carry)
+        frames = np.concatenate([self._recorded_rows(results.shape[1], read).copy() for results in launches])
+        return lambda k, node: frames[:, k, self.plan.row_of(node) :][:, : node.size]

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -29,6 +29,7 @@ from sddenet.policies.scaling import OutputMap
 from sddenet.support.checks import Array
 from sddenet.tracing.emit import Emitted, emit
 from sddenet.tracing.graph import Graph, Node
+from sddenet.tracing.slopes import detached
 from sddenet.tracing.terms import FOREVER, Term, unique
 
 # A growing recursion amplifies its rounding errors. Beyond this growth, a memory is summed afresh.
@@ -46,6 +47,7 @@ class Plan:
     rows: BufferRows
     offsets: Offsets
     layers: tuple[Layer, ...]
+    row_of: Callable[[Node], int]  # where in a frame an input or a delay term lies
     functions: dict[str, Emitted]
     cell: str | None  # the module with the network's kernels, if it has a hidden part
     term_reach: int  # steps, summed over the delay terms
@@ -180,6 +182,8 @@ def make_plan(model: Model, given: Policy | Rule | Graph, dtype: str) -> Plan:
             return int(getattr(frame, node.detail))
         return next(int(row) for term, row in zip(terms, term_rows, strict=True) if term.same(node.detail))
 
+    if not model.feedback:
+        observation = Graph([detached(node) for node in observation.outputs])
     observe, step = emit(observation, row_of, is_network), emit(model.step, row_of)
     terminal = emit(model.terminal, row_of)
     # The adjoint of a lone step, whose values may hold whole networks, need not compute them again.
@@ -225,4 +229,4 @@ def make_plan(model: Model, given: Policy | Rule | Graph, dtype: str) -> Plan:
         numbers = np.concatenate(ints.parts), np.concatenate(reals.parts).astype(dtype)
     functions = {"observe": observe, "step": step, "terminal": terminal}
     kernels, reach = policy.network.kernels if sizes.has_cell else None, sum(max(term.steps, 0) for term in terms)
-    return Plan(model, policy, sizes, frame, rows, offsets, tuple(layers), functions, kernels, reach, *numbers)
+    return Plan(model, policy, sizes, frame, rows, offsets, tuple(layers), row_of, functions, kernels, reach, *numbers)

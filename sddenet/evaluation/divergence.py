@@ -5,9 +5,10 @@ from __future__ import annotations
 import numpy as np
 
 from sddenet.engine.base import Engine, Recording
-from sddenet.model.reference import Trajectory, flat_values
+from sddenet.model.reference import flat_values
 from sddenet.model.sampling import Sampler
 from sddenet.model.traced import Model
+from sddenet.model.trajectory import Trajectory
 
 
 def _first_fault(model: Model, paths: Recording, path: int) -> str:

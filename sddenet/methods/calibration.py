@@ -23,9 +23,14 @@ LARGEST_REGAIN = 10.0  # the factor by which a gain may change at once
 SHAKE = 0.5  # of a control's scale
 
 
-def _starting_map(policy: Policy, control: Array, scales: Array) -> OutputMap:
-    """Outputs of zero give `control`, and an output of one moves it by about its scale."""
+def starting_map(policy: Policy, control: Array, scales: Array, clipped: bool = False) -> OutputMap:
+    """Outputs of zero give `control`, and an output of one moves it by about its scale.
+
+    A `clipped` map can meet the bounds exactly, and has no slope beyond them.
+    """
     low, high = policy.outputs.low, policy.outputs.high
+    if clipped:
+        return replace(OutputMap.clipping(low, high), offset=control, scale=scales)
     near_low = np.where(control - low < NEAR * scales, low, -np.inf)
     near_high = np.where(high - control < NEAR * scales, high, np.inf)
     unit = OutputMap.within(near_low, near_high, policy.network.output)
@@ -48,9 +53,9 @@ def _standardiser(policy: Policy, paths: Recording) -> Standardiser:
     return Standardiser.of(seen, fallback=1 / policy.inputs.inverse_scale) if len(seen) else policy.inputs
 
 
-def initialise_scaling(pilot: Pilot, policy: Policy, control: Array, scales: Array) -> Policy:
+def initialise_scaling(pilot: Pilot, policy: Policy, control: Array, scales: Array, clipped: bool = False) -> Policy:
     """A fresh policy made to start at `control`, with standardised inputs and outputs."""
-    policy = replace(policy, outputs=_starting_map(policy, control, scales))
+    policy = replace(policy, outputs=starting_map(policy, control, scales, clipped))
     # Shake the control through the clock, so that inputs which follow it show their range too.
     weights, clock = policy.flat_weights(), generator(pilot.seed, "shake").standard_normal(len(policy.clock))
     policy.layout.output_column(weights, policy.layout.clock)[...] = SHAKE
@@ -85,3 +90,9 @@ def restandardise(pilot: Pilot, policy: Policy) -> Policy:
     changed = _with_inputs(policy, _standardiser(policy, paths)).with_outputs(gain=outputs.gain * factor)
     changed.weights["output"] /= factor[:, None]
     return changed
+
+
+def held_at(policy: Policy, control: Array) -> Policy:
+    """The same network, made to give exactly this control."""
+    outputs = starting_map(policy, control, np.ones(len(control)), clipped=True)
+    return replace(policy, outputs=outputs, weights=policy.weights | {"output": 0 * policy.weights["output"]})

@@ -11,7 +11,7 @@ from sddenet.evaluation.gradients import GradientCheck, check_gradient
 from sddenet.kernels.rollout import controls
 from sddenet.model.problem import Problem
 from sddenet.model.risk import Risk, as_risk
-from sddenet.model.sampling import fixed_history, generator
+from sddenet.model.sampling import generator, has_random_history
 from sddenet.model.traced import Model
 from sddenet.policies.networks import LSTM, Network
 from sddenet.policies.policy import Policy, new_policy
@@ -24,7 +24,7 @@ from .pilot import Pilot
 
 def _untrained(model: Model, network: Network, seed: int, risk: Risk | None, rng: np.random.Generator) -> Policy:
     """A policy near the one that training starts from."""
-    policy = new_policy(model, network, fixed_history(model) is None, rng)
+    policy = new_policy(model, network, has_random_history(model), rng)
     if network.plain:  # on raw inputs, full-size weights can saturate gates, kill a ReLU output or blow paths up
         policy = policy.with_weights(0.1 * policy.flat_weights())
         policy = policy.with_outputs(shift=1.0 * (policy.outputs.maps == controls.RELU))

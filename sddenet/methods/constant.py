@@ -16,6 +16,10 @@ DISTANCES = 10.0 ** np.arange(-9, 10)  # tried from a bound
 SMALLEST, LARGEST = 1e-12, 1e12  # probes for a scale
 ROUNDING = 1e-11  # of a loss's size: a smaller change is no slope
 BEND = 6  # a probe is too long once its curvature is a sixth of its slope
+SCANNED = 8  # components that are scanned one by one; more are scanned in this many groups
+SCANS = 6
+OFFSETS = 4.0 ** np.arange(-6, 7)  # tried in a scan, in scales
+FAR_BOUNDS = 300  # times the reach that a control would have without them: they say nothing about its size
 SEARCH_STEPS, SHORTEST_STEP = 30, 1e-4  # the latter in scales
 
 
@@ -95,12 +99,52 @@ def _descend(pilot: Pilot, control: Array, scales: Array) -> Array:
     return control
 
 
-def best_constant(pilot: Pilot) -> tuple[Array, Array]:
-    """The control and its scales, each (control_dim,)."""
-    with np.errstate(all="ignore"):
-        start = _finite_start(pilot)
-        first = _scales(pilot, start, np.zeros(len(start)))
-        control = _descend(pilot, start, np.select([first > 0, start != 0], [first, abs(start)], 1.0))
-        clearance = np.min([abs(control), control - pilot.model.low, pilot.model.high - control], axis=0)
-        scales = np.maximum(_scales(pilot, control, first), clearance / 2)
+def _local_best(pilot: Pilot, start: Array) -> tuple[Array, Array]:
+    first = _scales(pilot, start, np.zeros(len(start)))
+    control = _descend(pilot, start, np.select([first > 0, start != 0], [first, abs(start)], 1.0))
+    clearance = np.min([abs(control), control - pilot.model.low, pilot.model.high - control], axis=0)
+    scales = np.maximum(_scales(pilot, control, first), clearance / 2)
     return control, np.select([scales > 0, first > 0], [scales, first], 1.0)
+
+
+def _groups(size: int) -> Array:
+    """(groups, size): which components move together."""
+    return np.asarray(np.arange(size) % SCANNED == np.arange(min(size, SCANNED))[:, None])
+
+
+def _scanned(pilot: Pilot, control: Array, scales: Array) -> Array:
+    """Each component in turn tries values across its range, and at all distances from its bounds and its own value."""
+    low, high = pilot.model.low, pilot.model.high
+    shares = np.concatenate([np.linspace(0, 1, 17), OFFSETS[:4], 1 - OFFSETS[:4]])
+    around = np.concatenate([-OFFSETS[4:], OFFSETS[4:]])
+    for group in _groups(len(control)):
+        values = np.concatenate([low + shares[:, None] * (high - low), control + around[:, None] * scales])
+        tried = np.where(group & np.isfinite(values), np.clip(values, low, high), control)
+        tried = np.unique(tried, axis=0)
+        control = min(control, tried[np.argmin(pilot.rough_losses(tried))], key=pilot.loss)
+    return control
+
+
+def best_constant(pilot: Pilot) -> tuple[Array, Array]:
+    """The control and its scales, each (control_dim,). Descents alternate with scans, which leave a local optimum."""
+    with np.errstate(all="ignore"):
+        control, scales = _local_best(pilot, _finite_start(pilot))
+        for _ in range(SCANS):
+            if np.array_equal(found := _scanned(pilot, control, scales), control):
+                break
+            control, scales = _local_best(pilot, found)
+    return control, scales
+
+
+def reach_of(pilot: Pilot, control: Array, scales: Array) -> Array:
+    """How far each component is worth searching: to its bounds, or until it matters as much as the noise does."""
+    low, high, reach = pilot.model.low, pilot.model.high, 4 * scales
+    inwards = np.where(high - control >= control - low, 1.0, -1.0)
+    offsets = np.concatenate([[0.0], 2.0 ** np.arange(2, 12)])
+    with np.errstate(all="ignore"):
+        spread = pilot.losses(control).std()
+        for group in _groups(len(control)):
+            losses = pilot.rough_losses(np.clip(control + offsets[:, None] * group * inwards * scales, low, high))
+            offset = offsets[np.argmax(losses - losses[0] > spread)]
+            reach = np.where(group, np.maximum(reach, offset * scales), reach)
+    return np.where((high - low) / 2 < FAR_BOUNDS * reach, (high - low) / 2, reach)

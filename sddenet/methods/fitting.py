@@ -108,7 +108,9 @@ class Fit:
         self.model, self.first, self.done = Model(problem), fitter.iteration, 0
         policy = replace(policy, state_dim=self.model.n, problem=None)  # it reads only the first columns
         sampler = Sampler(self.model, fitter.seed, "train", fitter.dtype, paired=paired)
-        self.stepper = Stepper(sampler, policy, fitter.device, fitter.batch, new_optimiser, poll=fitter.poll)
+        self.stepper = Stepper(
+            sampler.model, sampler, policy, fitter.device, fitter.batch, new_optimiser, poll=fitter.poll
+        )
 
     def advance(self, count: int) -> None:
         for _ in range(min(count, self.iterations - self.done)):

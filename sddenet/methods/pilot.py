@@ -4,12 +4,14 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable
+from functools import cached_property
 
 import numpy as np
 
-from sddenet.engine import new_engine
 from sddenet.engine.base import Recording, Scores
+from sddenet.engine.cpu import CpuEngine
 from sddenet.engine.device import Device
+from sddenet.engine.plan import make_plan
 from sddenet.evaluation.scorer import Scorer
 from sddenet.model.risk import Risk
 from sddenet.model.sampling import Sampler
@@ -17,10 +19,10 @@ from sddenet.model.step import Rule
 from sddenet.model.traced import Model
 from sddenet.policies.policy import Policy, constant_policy
 from sddenet.support.checks import Array
-from sddenet.tracing.graph import Graph
+from sddenet.tracing.graph import Graph, Node
 
 VALUES = 2**17  # states and controls in one pilot, at most
-FEWEST_PATHS, MOST_PATHS, RECORDED_PATHS = 64, 1024, 256
+ROUGH_PATHS, FEWEST_PATHS, MOST_PATHS, RECORDED_PATHS = 32, 64, 1024, 256
 
 
 class Pilot:
@@ -30,7 +32,16 @@ class Pilot:
         affordable = VALUES // (model.steps * (model.n + model.m)) // FEWEST_PATHS * FEWEST_PATHS
         self.paths, device = int(np.clip(affordable, FEWEST_PATHS, MOST_PATHS)), Device("cpu", "", 1)
         self.scorer = Scorer(model, self.sampler, self.paths, device, risk, poll=poll)
-        self.engine = new_engine(model, constant_policy(model), device, "float64", self.paths, training=True)
+
+    @cached_property
+    def engine(self) -> CpuEngine:
+        """For constant controls."""
+        return self._engine(constant_policy(self.model), training=True)
+
+    def _engine(self, policy: Policy | Rule | Graph, training: bool = False) -> CpuEngine:
+        engine = CpuEngine(make_plan(self.model, policy, "float64"), self.scorer.device, self.paths, training)
+        engine.poll = self.scorer.poll
+        return engine
 
     def _biases(self, flat: Array) -> Array:
         layout = self.engine.plan.policy.layout
@@ -48,6 +59,15 @@ class Pilot:
         loss = float(self.losses(control).mean())
         return loss if math.isfinite(loss) else math.inf
 
+    def rough_losses(self, controls: Array) -> Array:
+        """The mean loss of each row on a few paths, or infinity."""
+        weights = np.zeros((len(controls), len(self.engine.weights)))
+        for row, control in zip(weights, controls, strict=True):
+            self._biases(row)[...] = control
+        scores = self.engine.scores_of_many(weights, self.sampler, ROUGH_PATHS, 0)
+        losses = np.array([self.scorer.losses(Scores(*one)).mean() for one in zip(*scores, strict=True)])
+        return np.where(np.isfinite(losses), losses, np.inf)
+
     def slope(self, control: Array) -> Array:
         self._biases(self.engine.weights)[...] = control
         if self.risk:
@@ -56,6 +76,7 @@ class Pilot:
         return self._biases(self.engine.gradient(self.sampler, range(self.paths)).gradient) / self.paths
 
     def record(self, policy: Policy | Rule | Graph) -> Recording:
-        engine = self.scorer.engine(policy)
-        engine.poll = self.scorer.poll
-        return engine.record(self.sampler, range(min(self.paths, RECORDED_PATHS)))
+        return self._engine(policy).record(self.sampler, range(min(self.paths, RECORDED_PATHS)))
+
+    def leaves(self, policy: Policy | Graph) -> Callable[[int, Node], Array]:
+        return self._engine(policy).leaves(self.sampler, range(self.paths))

@@ -9,10 +9,13 @@ import numpy as np
 
 from sddenet.engine import new_engine
 from sddenet.engine.device import Device
+from sddenet.evaluation.scorer import Scorer
 from sddenet.kernels import layout
 from sddenet.model.risk import Risk
 from sddenet.model.sampling import Sampler
+from sddenet.model.traced import Model
 from sddenet.optimisers.base import NewOptimiser
+from sddenet.optimisers.schedule import cosine_rate
 from sddenet.policies.lipschitz import projection
 from sddenet.policies.policy import Policy
 from sddenet.support.mpi import ALONE, Ranks
@@ -22,11 +25,11 @@ class Stepper:
     """Trains a policy on batches of the `sampler`'s paths, in its precision."""
 
     def __init__(
-        self, sampler: Sampler, policy: Policy, device: Device, batch: int, new_optimiser: NewOptimiser, *,
-        risk: Risk | None = None, ranks: Ranks = ALONE, poll: Callable[[], None] = lambda: None,
+        self, model: Model, sampler: Sampler, policy: Policy, device: Device, batch: int, new_optimiser: NewOptimiser,
+        *, risk: Risk | None = None, ranks: Ranks = ALONE, poll: Callable[[], None] = lambda: None,
     ) -> None:  # fmt: skip
         self.sampler, self.batch, self.risk, self.ranks, self.paths = sampler, batch, risk, ranks, ranks.share(batch)
-        self.engine = new_engine(sampler.model, policy, device, sampler.dtype, max(len(self.paths), 1), training=True)
+        self.engine = new_engine(model, policy, device, sampler.dtype, max(len(self.paths), 1), training=True)
         self.engine.poll, self.optimiser = poll, new_optimiser(self.engine)
         self.level = self.engine.set_risk(risk.kind, risk.slope, 0.0) if risk else self.engine.xp.zeros(1)
         self._project = projection(policy, self.engine.xp, self.engine.weights)
@@ -48,6 +51,18 @@ class Stepper:
         self.engine.weights[...] = self.engine.xp.asarray(state["current"].flat_weights())
         self.level[...], self.spread = self.engine.xp.asarray(state["level"]), state["spread"]
         self.optimiser.restore(state)
+
+    def set_level(self, scorer: Scorer) -> None:
+        """Start the risk's level from the policy's costs on the scorer's paths."""
+        if self.risk:
+            sample = self.engine.plan.model.sign * scorer.run(self.engine).objective
+            if len(sample := sample[np.isfinite(sample)]):
+                self.level[...], self.spread = self.risk.level(sample), float(sample.std())
+
+    def descend(self, iterations: int, peak: float) -> None:
+        """One warm-up and decay."""
+        for iteration in range(iterations):
+            self.step(iteration, peak * cosine_rate(iteration, iterations))
 
     def step(self, iteration: int, rate: float) -> None:
         self._sums = self.engine.gradient(self.sampler, self.paths, iteration, self.batch)

@@ -23,7 +23,7 @@ METHODS = "global", "hybrid"
 
 def training_method(
     problem: Problem, policy: Any, asked: dict[str, Any], saved: Result | None = None, *,
-    method: str | None = None, guide: Any = None, half_step: bool = False, mpi: bool = False,
+    method: str | None = None, start: Any = None, guide: Any = None, half_step: bool = False, mpi: bool = False,
 ) -> Method[Result]:  # fmt: skip
     """`asked` has each of `direct.settings.ASKED`, with None for the default."""
     before = saved.settings.get("method", "global") if saved else None
@@ -34,10 +34,9 @@ def training_method(
             raise ValueError(
                 "Only Hybrid-Now has a guide. Add --method hybrid (method='hybrid' in Python), or leave it out."
             )
-        return GlobalMethod(problem, policy, asked, half_step, saved)
-    if given := [
-        name for name, value in {"preset": asked["preset"], "half_step": half_step, "mpi": mpi}.items() if value
-    ]:
+        return GlobalMethod(problem, policy, start, asked, half_step, saved)
+    unused = {"preset": asked["preset"], "start": start is not None, "half_step": half_step, "mpi": mpi}
+    if given := [name for name, value in unused.items() if value]:
         raise ValueError(f"Hybrid-Now has no use for {' or '.join(given)}. Leave that out, or use the global method.")
     return HybridNow(problem, policy, guide, asked, saved)
 
@@ -47,6 +46,7 @@ def train(
     policy: Any = None,
     *,
     method: str | None = None,
+    start: Any = None,
     guide: Any = None,
     iterations: int | None = None,
     batch_size: int | None = None,
@@ -56,6 +56,7 @@ def train(
     risk: Risk | str | None = None,
     progress: bool | None = None,
     learning_rate: float | None = None,
+    optimiser: str | None = None,
     preset: str | None = None,
     threads: int | None = None,
     test_paths: int | None = None,
@@ -70,6 +71,7 @@ def train(
     """Find a policy, and estimate its objective on fresh paths. docs/reference.md has the defaults.
 
     policy         A network, its name, or a trained policy to go on from.
+    start          Where to begin: a rule `(t, x, u)`, a constant, or a policy for another horizon or grid.
     method, guide  "global", or "hybrid" for Hybrid-Now, which learns around the `guide`.
     iterations, batch_size, learning_rate, dtype, preset
                    How to train. By default, until training levels off.
@@ -84,10 +86,10 @@ def train(
     """
     asked = {
         "iterations": iterations, "batch_size": batch_size, "seed": seed, "dtype": dtype, "risk": risk,
-        "learning_rate": learning_rate, "preset": preset, "test_paths": test_paths,
+        "learning_rate": learning_rate, "preset": preset, "test_paths": test_paths, "optimiser": optimiser,
     }  # fmt: skip
     new_method = partial(
-        training_method, problem, policy, asked, method=method, guide=guide, half_step=half_step, mpi=mpi
+        training_method, problem, policy, asked, method=method, start=start, guide=guide, half_step=half_step, mpi=mpi
     )
     options = Options(device, threads, progress, callback, out, overwrite, resume, checkpoint_every, mpi)
     return run(Result, new_method, options)

@@ -129,6 +129,10 @@ def fixed_history(model: Model) -> Array | None:
     return None
 
 
+def has_random_history(model: Model) -> bool:
+    return fixed_history(model.original) is None
+
+
 def _check_draws(model: Model, name: str) -> None:
     """Examine the problem's `history` or `noise`, once for each model."""
     method = getattr(model.problem, name)
@@ -149,6 +153,7 @@ class Sampler:
         self, model: Model, seed: int, purpose: str, dtype: Any, *,
         paired: bool = False, history: Array | None = None, noise: Array | None = None,
     ) -> None:  # fmt: skip
+        model = model.original
         self.model, self.key, self.dtype = model, (seed, purpose), dtype
         self.paired = paired and model.problem.noise is None and noise is None
         if history is None:

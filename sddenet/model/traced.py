@@ -70,6 +70,8 @@ class Model:
         self._rules: dict[Any, Graph] = {}
         self._unverified: list[tuple[Any, Node, Call, Array, int, bool]] = []
         self.examined: set[str] = set()  # the random methods that a sampler has found sound
+        # See `variants` for these two.
+        self.original, self.feedback = self, True
         self._trace()
         self.reach_back(self.read)
         self._verify()

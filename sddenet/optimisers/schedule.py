@@ -15,6 +15,7 @@ from functools import cached_property
 FIRST_ROUND = 250
 ROUNDS = 7
 LONGEST_ROUND = 2000
+SHARP_ROUND, SHARPENING = 3, 15  # slopes narrow until this round ends, over the last 14 fifteenths of the way
 PEAK_RATE = 0.02  # of the first round; it falls with the fourth root of a round's length
 # Another round is run if it promises this share of the spread of the paths' costs, times the
 # square root of its effort over the first round's: a costly round has to earn more.
@@ -53,6 +54,11 @@ class Schedule:
             return next(rate for start, rate in reversed(self.steps) if iteration >= start)
         peak = self.peak * float(FIRST_ROUND / max(len(span), FIRST_ROUND)) ** 0.25
         return peak * cosine_rate(iteration - span.start, len(span))
+
+    def sharpness(self, iteration: int) -> float:
+        """Of the slopes that jumps are given: from 0 to 1, evenly in the logarithm of the iteration."""
+        end = self.iterations or self.ends[SHARP_ROUND]
+        return min(max(math.log(max(iteration, 1) / end, SHARPENING) + 1, 0.0), 1.0)
 
     def check_every(self, span: range) -> int:
         """Iterations between points of the training curve."""

@@ -7,9 +7,9 @@ from typing import Any
 
 import numpy as np
 
-from sddenet.model.reference import Trajectory
 from sddenet.model.step import Rule, flattened
 from sddenet.model.traced import Model
+from sddenet.model.trajectory import Trajectory
 from sddenet.support import checks
 from sddenet.support.checks import Array
 

@@ -14,7 +14,7 @@ import numpy as np
 from sddenet.support.checks import Array
 
 from .graph import Graph, Node, smooth_args
-from .operations import OPERATIONS
+from .operations import ELEMENTWISE
 from .writer import Place, Writer
 
 IMPORTS = """\
@@ -102,7 +102,7 @@ class _Emitter:
         self.writer.each(y, f"= {node.template.format(**names)}", list(args))
 
     def elementwise_adjoint(self, node: Node, g: Place, *args: Place) -> None:
-        operation, places = OPERATIONS[node.op], [self.values[node], g, *args]
+        operation, places = ELEMENTWISE[node.op], [self.values[node], g, *args]
         names = {name: place.at(node.size) for name, place in zip("ygabc", places, strict=False)}
         for arg, template in zip(node.args, operation.adjoints, strict=True):
             if arg in self.adjoints and template:
@@ -184,7 +184,7 @@ class _Emitter:
 
 # How each kind of node is written, forward and back. Constants, inputs, terms and views take no code.
 _WRITERS: dict[str, tuple[Callable[..., None], Callable[..., None]]] = {
-    **dict.fromkeys(OPERATIONS, (_Emitter.elementwise, _Emitter.elementwise_adjoint)),
+    **dict.fromkeys(ELEMENTWISE, (_Emitter.elementwise, _Emitter.elementwise_adjoint)),
     "join": (_Emitter.join, _Emitter.join_adjoint),
     "sum": (_Emitter.sum, _Emitter.sum_adjoint),
     "largest": (_Emitter.largest, _Emitter.largest_adjoint),

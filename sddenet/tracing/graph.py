@@ -12,7 +12,7 @@ import numpy as np
 from sddenet.support import limits
 from sddenet.support.checks import Array
 
-from .operations import OPERATIONS
+from .operations import ELEMENTWISE
 from .terms import Term
 
 next_serial = itertools.count().__next__
@@ -49,7 +49,7 @@ class Node:
     @property
     def template(self) -> str:
         """The source of an elementwise operation's value."""
-        return self.formula or OPERATIONS[self.op].value
+        return self.formula or ELEMENTWISE[self.op].value
 
 
 def constant(value: Array) -> Node:
@@ -70,7 +70,7 @@ def ordered(outputs: Iterable[Node]) -> list[Node]:
 
 
 class Graph:
-    def __init__(self, outputs: list[Node], name: str) -> None:
+    def __init__(self, outputs: list[Node], name: str = "Training's version of a method") -> None:
         self.outputs, self.nodes = outputs, ordered(outputs)
         computed = [node for node in self.nodes if node.args and node.op != "view"]
         values = sum(node.size for node in computed)
@@ -92,7 +92,7 @@ class Graph:
 
 def smooth_args(node: Node) -> list[Node]:
     """The arguments that a gradient passes to."""
-    operation = OPERATIONS.get(node.op)
+    operation = ELEMENTWISE.get(node.op)
     return [arg for i, arg in enumerate(node.args) if operation is None or operation.adjoints[i]]
 
 

@@ -13,7 +13,7 @@ import numpy as np
 from sddenet.support.checks import Array
 
 from .graph import Node, ordered
-from .operations import OPERATIONS
+from .operations import ELEMENTWISE, OPERATIONS
 
 Leaves = Callable[[Node], Any]  # the numbers of an input or a delay term
 
@@ -42,21 +42,21 @@ def _compiled(template: str) -> CodeType:
     return compile(template.format(a="a", b="b", c="c"), "<operation>", "eval")
 
 
-def _value(node: Node, args: list[Array], k: int, leaves: Leaves) -> Array:
-    """Each array is (copies or 1, size)."""
-    if node.op in OPERATIONS:
+def node_value(node: Node, args: list[Array], k: int) -> Array:
+    """Of a constant or an operation. Each array is (copies or 1, size)."""
+    if node.op in ELEMENTWISE:
         return np.asarray(eval(_compiled(node.template), _NAMES, dict(zip("abc", args, strict=False))))
     if node.op == "constant":
         return np.asarray(node.detail[None, min(k, len(node.detail) - 1)])
-    if not args:
-        return np.asarray(leaves(node), float).reshape(1, node.size)
     first, copies = args[0], max(map(len, args))
     if node.op == "view":
         return first[:, node.detail : node.detail + node.size]
     if node.op == "join":
         return np.hstack([np.broadcast_to(arg, (copies, arg.shape[1])) for arg in args])
     if node.op == "sum":
-        return np.array([np.bincount(node.detail[0], row[node.detail[1]], node.size) for row in first], float)
+        places = np.arange(copies)[:, None] * node.size + node.detail[0]
+        sums = np.bincount(places.ravel(), first[:, node.detail[1]].ravel(), copies * node.size)
+        return sums.astype(float).reshape(copies, node.size)
     if node.op == "matmul":
         rows, depth, cols = node.detail
         return np.reshape(first.reshape(-1, rows, depth) @ args[1].reshape(-1, depth, cols), (copies, node.size))
@@ -65,12 +65,23 @@ def _value(node: Node, args: list[Array], k: int, leaves: Leaves) -> Array:
     return np.asarray(np.interp(first, args[1][0], args[2][0]))
 
 
-def values(output: Node, k: int, leaves: Leaves) -> Array:
-    """The output at step k."""
+def _value(node: Node, args: list[Array], k: int, leaves: Leaves) -> Array:
+    if args or node.op == "constant":
+        return node_value(node, args, k)
+    return np.asarray(leaves(node), float).reshape(-1, node.size)
+
+
+def values_on_paths(output: Node, k: int, leaves: Leaves) -> Array:
+    """The output at step k, where it and the leaves are (paths, size)."""
     found: dict[Node, Array] = {}
     for node in ordered([output]):
         found[node] = _value(node, [found[arg] for arg in node.args], k, leaves)
-    return np.asarray(found[output][0])
+    return found[output]
+
+
+def values(output: Node, k: int, leaves: Leaves) -> Array:
+    """The output at step k of one path."""
+    return np.asarray(values_on_paths(output, k, leaves)[0])
 
 
 def _is_count(value: Array) -> bool:

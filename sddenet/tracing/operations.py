@@ -1,5 +1,6 @@
 """Every elementwise operation: its value y, and the adjoint that each input gets from y's, g."""
 
+from collections import ChainMap
 from typing import NamedTuple
 
 
@@ -81,3 +82,14 @@ OPERATIONS = {
         linear=True,
     ),
 }
+
+
+# Training alone uses these; see `slopes`. "sloped" has a's value and b's gradient, and "choice" is a `where` whose
+# condition gets the difference that it makes.
+SURROGATES = {
+    "sloped": Operation("{a}", (None, "{g}"), linear=True),
+    "choice": OPERATIONS["where"]._replace(
+        adjoints=("where(abs({g} * ({b} - {c})) < 1e30, {g} * ({b} - {c}), 0.0)", *OPERATIONS["where"].adjoints[1:])
+    ),
+}
+ELEMENTWISE = ChainMap(OPERATIONS, SURROGATES)

@@ -3,24 +3,25 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
 from sddenet.engine import new_engine
 from sddenet.evaluation.divergence import explain
 from sddenet.kernels.rollout import controls
-from sddenet.methods.calibration import initialise_scaling, restandardise
-from sddenet.methods.constant import best_constant
+from sddenet.methods.calibration import held_at, restandardise
 from sddenet.methods.method import Context, restored
-from sddenet.methods.pilot import Pilot
 from sddenet.methods.precision import needs_float64
 from sddenet.methods.stepper import Stepper
-from sddenet.model.sampling import Sampler, fixed_history, generator
+from sddenet.model.sampling import Sampler, generator, has_random_history
 from sddenet.model.traced import Model
-from sddenet.optimisers.adam import clipped_adam, textbook_adam
+from sddenet.optimisers.adam import textbook_adam
+from sddenet.optimisers.choices import OPTIMISERS
 from sddenet.optimisers.schedule import FIRST_ROUND
 from sddenet.policies.networks import Network
 from sddenet.policies.policy import Policy, new_policy
@@ -28,9 +29,14 @@ from sddenet.results.result import CurvePoint
 from sddenet.support.checks import Array
 from sddenet.support.errors import REMEDY, DivergenceError
 
+from .search import Move, Search, SearchState
 from .settings import Settings
+from .smoothing import Smoother, Softness
+from .starts import Start, footing, opened
 from .validation import Validation
+from .workshop import Workshop
 
+JUMP_BATCH = 4  # times the batch, as only the paths near a jump feel its slope
 SETBACKS = 3  # rounds that may end worse than they began; each halves the rate
 RETREATS = 3  # times that a diverging run goes back and cuts its rate to a third, before it gives up
 
@@ -53,6 +59,9 @@ class DescentState:
     levelled_off: bool | None = None
     done: bool = False
     widened: bool = False  # whether float32 gave way to float64
+    flat: bool = False  # whether the last round's gradients were all zero
+    travel: float = math.inf  # the sum of its learning rates
+    held: bool = False  # whether the best constant took the trained policy's place
 
 
 class Descent:
@@ -61,9 +70,15 @@ class Descent:
     state: DescentState
     stepper: Stepper
     curve: tuple[CurvePoint, ...] = ()
+    search_state, softness = SearchState(), Softness()
 
-    def __init__(self, model: Model, settings: Settings, context: Context) -> None:
+    def __init__(self, model: Model, settings: Settings, context: Context, start: Start) -> None:
         self.model, self.settings, self.context, self.schedule = model, settings, context, settings.schedule
+        self.given, self.smoother = start, Smoother(model)
+        self.workshop = Workshop(
+            model, settings, context.device.host, context.poll, self.smoother, Softness(), "search"
+        )
+        self.pilot = self.workshop.pilot
         self._validations: dict[str, Validation] = {}
 
     @property
@@ -79,20 +94,28 @@ class Descent:
         return self._validations[self.dtype]
 
     @cached_property
-    def pilot(self) -> Pilot:
-        return Pilot(self.model, self.settings.seed, self.settings.risk, self.context.poll)
+    def search(self) -> Search:
+        state = self.state
+        return Search(self.workshop, state.best.network, state.constant, cast(Array, state.scales), self.given.rule)
 
-    def start(self, start: Network | Policy) -> None:
-        model, policy = self.model, start
+    def start(self, first: Network | Policy) -> None:
+        model, policy = self.model, first
         if isinstance(policy, Network):
-            policy = new_policy(model, policy, fixed_history(model) is None, generator(self.settings.seed, "weights"))
+            policy = new_policy(model, policy, has_random_history(model), generator(self.settings.seed, "weights"))
         # Before the pilots, refuse a policy that does not fit the problem or the memory.
         new_engine(model, policy, self.context.device, self.settings.dtype, self.settings.batch_size, training=True)
-        constant, scales = best_constant(self.pilot)
-        if isinstance(start, Network) and not policy.network.plain:
-            policy = initialise_scaling(self.pilot, policy, constant, scales)
-        self.state = DescentState(policy, policy, constant, scales)
-        self._check_precision(policy)
+        untrained = isinstance(first, Network) and not first.plain
+        found = footing(self.workshop, may_grow=not policy.network.plain)
+        scales = found.scales
+        if untrained:
+            policy, scales, self.search_state = opened(self.workshop, policy, self.given, found)
+        self.state = DescentState(policy, policy, found.constant, scales)
+        self._open(policy)
+
+    def _open(self, policy: Policy) -> None:
+        """Make this the policy at iteration 0."""
+        if not self.search_state.opening:
+            self._check_precision(policy)
         self._begin(policy)
         watch = self.validation.curve
         with np.errstate(all="ignore"):
@@ -101,20 +124,26 @@ class Descent:
         self.curve = (self.validation.point(0, watch.run(self.stepper.engine)),)
 
     def checkpoint(self) -> dict[str, Any]:
-        return vars(self.state) | self.stepper.state()
+        return vars(self.state) | vars(self.search_state) | vars(self.softness) | self.stepper.state()
 
     def restore(self, checkpoint: dict[str, Any]) -> None:
         self.state = restored(DescentState, checkpoint)
+        self.search_state, self.softness = restored(SearchState, checkpoint), restored(Softness, checkpoint)
         self.stepper = self._new_stepper(checkpoint["current"], self.state.reviewed)
         self.stepper.restore(checkpoint)
+
+    def _batch_factor(self, span: range) -> int:
+        factor = self.schedule.batch_factor(span)
+        return max(factor, JUMP_BATCH) if self.smoother.jumps and self.schedule.iterations is None else factor
 
     def _new_stepper(self, policy: Policy, iteration: int) -> Stepper:
         """For the round of that iteration. The paper has textbook Adam, and no antithetic pairs."""
         settings, context, paper = self.settings, self.context, self.settings.preset is not None
-        batch = settings.batch_size * self.schedule.batch_factor(self.schedule.round_at(iteration))
+        batch = settings.batch_size * self._batch_factor(self.schedule.round_at(iteration))
         sampler = Sampler(self.model, settings.seed, "train", self.dtype, paired=not paper)
         return Stepper(
-            sampler, policy, context.device, batch, textbook_adam if paper else clipped_adam,
+            self.smoother.smoothed(self.model, self.softness), sampler, policy, context.device, batch,
+            textbook_adam if paper else OPTIMISERS[settings.optimiser].new,
             risk=settings.risk, ranks=context.ranks, poll=context.poll,
         )  # fmt: skip
 
@@ -122,15 +151,31 @@ class Descent:
         if self.dtype == "float32" and self.settings.preset is None:
             self.state.widened = self.context.ranks.on_first(lambda: needs_float64(self.pilot, policy))
 
+    def _sharpened(self, policy: Policy) -> Softness:
+        if self.settings.preset or not (self.smoother.jumps or self.softness.hinge_widths is not None):
+            return self.softness
+        sharpness = self.schedule.sharpness(self.state.iteration)
+        return self.context.ranks.on_first(
+            lambda: self.smoother.sharpened(self.softness, self.pilot, policy, sharpness)
+        )
+
     def _begin(self, policy: Policy) -> None:
         """A fresh optimiser, with the risk's level set from the validation paths."""
         # Pilots may round differently on different machines, and the ranks must hold the same weights.
         shared = self.context.ranks.on_first(lambda: replace(policy, problem=None))
+        self.softness = self._sharpened(shared)
         self.stepper = self._new_stepper(shared, self.state.iteration)
-        if risk := self.settings.risk:
-            sample = self.model.sign * self.validation.curve.run(self.stepper.engine).objective
-            if len(sample := sample[np.isfinite(sample)]):
-                self.stepper.level[...], self.stepper.spread = risk.level(sample), float(sample.std())
+        self.stepper.set_level(self.validation.curve)
+
+    def _narrow_slopes(self) -> None:
+        if (softness := self._sharpened(self.stepper.policy)) is not self.softness:
+            self.softness, saved = softness, self.stepper.state()
+            self.stepper = self._new_stepper(saved["current"], self.state.iteration)
+            self.stepper.restore(saved)
+
+    def _rate(self, iteration: int, span: range) -> float:
+        pace = OPTIMISERS[self.settings.optimiser].pace
+        return pace * self.schedule.rate(iteration, span) / 3.0**self.state.retreats / 2.0**self.state.setbacks
 
     @property
     def planned(self) -> int:
@@ -145,28 +190,57 @@ class Descent:
         return replace(self.state.best if self.state.done else self.stepper.policy, problem=self.model.problem)
 
     def advance(self) -> bool:
-        """One iteration, or the review that is due. Returns whether that added a point to the curve."""
+        """One iteration, or the review or the search's move that is due. Returns whether the curve has a new point."""
+        if self.searching:
+            self._move()
+            return False
         state, span = self.state, self.schedule.round_at(self.state.reviewed)
         if state.iteration == min(state.reviewed + self.schedule.check_every(span), span.stop):
             return self._review(span)
-        rate = self.schedule.rate(state.iteration, span) / 3**state.retreats / 2**state.setbacks
-        self.stepper.step(state.iteration, rate)
+        self.stepper.step(state.iteration, self._rate(state.iteration, span))
         state.iteration += 1
         return False
 
-    def _review(self, span: range) -> bool:
-        """Validate, and judge a round that has ended. If this is cut short, it leaves no trace."""
-        state, stepper, curve = self.state, self.stepper, self.curve
-        self.state, skipped = replace(state), int(stepper.optimiser.skipped)
+    @contextmanager
+    def _all_or_nothing(self) -> Iterator[None]:
+        """Work that is cut short leaves no trace."""
+        before = self.state, self.stepper, self.curve, self.search_state, self.softness
+        self.state = replace(self.state)
         try:
-            self._check(skipped, self.schedule.check_every(span))
-            if state.iteration == span.stop:
-                self._end_round(span)
+            yield
         except BaseException:
-            self.state, self.stepper, self.curve = state, stepper, curve
+            self.state, self.stepper, self.curve, self.search_state, self.softness = before
             raise
-        stepper.optimiser.skipped[...] = 0
-        self.state.skipped, self.state.reviewed = state.skipped + skipped, state.iteration
+
+    @property
+    def searching(self) -> bool:
+        """The opening comes before the first round, and the race after it."""
+        racing = self.search_state.reach is not None and self.state.reviewed >= self.schedule.ends[0]
+        return self.search_state.opening or (racing and not self.state.done)
+
+    def _move(self) -> None:
+        def move() -> Move:
+            made = self.search.move(self.state.best, self.search_state, self.softness)
+            return made._replace(policy=replace(made.policy, problem=None))
+
+        with self._all_or_nothing():
+            opening = self.search_state.opening
+            policy, self.search_state, self.softness = self.context.ranks.on_first(move)
+            self.state.best = self.state.good = policy
+            if opening and not self.search_state.opening:
+                self._open(policy)
+            elif not self.searching:
+                self._next_round()
+
+    def _review(self, span: range) -> bool:
+        """Validate, and judge a round that has ended."""
+        stepper, curve, skipped = self.stepper, self.curve, int(self.stepper.optimiser.skipped)
+        with self._all_or_nothing():
+            self._check(skipped, self.schedule.check_every(span))
+            if self.state.iteration == span.stop:
+                self._end_round(span)
+        stepper.optimiser.skipped[...] = self.stepper.optimiser.skipped[...] = 0
+        self.state.skipped, self.state.reviewed = self.state.skipped + skipped, self.state.iteration
         return self.curve is not curve
 
     def _check(self, skipped: int, interval: int) -> None:
@@ -180,6 +254,7 @@ class Descent:
                 state.good = self.stepper.policy
             if going_on:
                 self._revive()
+                self._narrow_slopes()
         elif going_on and state.retreats < RETREATS and self.settings.preset is None:
             state.retreats += 1
             self._begin(state.good)
@@ -217,16 +292,28 @@ class Descent:
         if schedule.steps:
             judgement = self.validation.judge_curve(self.curve, self.stepper.engine)
         else:
-            effort = len(span) * schedule.batch_factor(span)
+            effort = len(span) * self._batch_factor(span)
             judgement = self.validation.judge_round(state.best, policy, effort, state.start_loss)
-        state.levelled_off = judgement.levelled_off
+        state.levelled_off, state.flat = judgement.levelled_off, not self.stepper.optimiser.state()["square"].any()
+        state.travel = sum(self._rate(iteration, span) for iteration in span)
         if not judgement.worse:
             state.best = policy
         elif not judgement.levelled_off:
             state.setbacks += 1
-        settled = (judgement.levelled_off and span.start > FIRST_ROUND) or state.setbacks > SETBACKS
+        sharp = not self.softness.applies or schedule.sharpness(state.iteration) == 1
+        settled = (judgement.levelled_off and span.start > FIRST_ROUND and sharp) or state.setbacks > SETBACKS
         state.done = state.iteration == schedule.ends[-1] or (schedule.iterations is None and settled)
         if not state.done:
-            fixed = policy.network.plain or policy.network.slope_bound  # a bound goes by the scales
-            self._check_precision(state.best)
-            self._begin(state.best if fixed else restandardise(self.pilot, state.best))
+            self._next_round()
+        elif not policy.network.plain:
+            held = held_at(state.best, state.constant)
+            state.held = self.context.ranks.on_first(
+                lambda: self.workshop.is_worse(state.best, self.workshop.losses(held))
+            )
+            state.best = held if state.held else state.best
+
+    def _next_round(self) -> None:
+        best = self.state.best
+        fixed = best.network.plain or best.network.slope_bound  # a bound goes by the scales
+        self._check_precision(best)
+        self._begin(best if fixed else restandardise(self.pilot, best))

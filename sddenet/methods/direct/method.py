@@ -7,43 +7,82 @@ from dataclasses import replace
 from typing import Any
 
 from sddenet.engine.device import Device
+from sddenet.evaluation.scoring import cover
 from sddenet.methods.method import Context, Method, Progress, with_saved
 from sddenet.methods.runner import run
 from sddenet.model.parameters import rebuilt
 from sddenet.model.problem import Problem
 from sddenet.model.traced import Model
 from sddenet.policies.networks import LSTM, Network, as_network, network_from
+from sddenet.policies.policy import Policy
 from sddenet.results import provenance
 from sddenet.results.result import Result, curve_arrays, curve_points
 from sddenet.support.errors import DivergenceError, StoppedWarning
 from sddenet.support.interrupts import Stop
+from sddenet.tracing.terms import Term
 
 from .descent import Descent
 from .evidence import add_evidence
 from .settings import ASKED, require_room, resolve
+from .smoothing import Smoother
+from .starts import read_start
+from .verdict import doubts
 
 WIDENED = "Training ran in float64, as float32 cannot resolve this problem."
+HELD = "The best constant control beat the trained policy, and has taken its place."
 DEAD_OUTPUT = "A ReLU output ended dead: its control is always at the bound. Use output='smooth'."
 
 
-def with_half_step(problem: Problem) -> Problem:
+def with_half_step(model: Model) -> Problem:
+    problem = model.problem
     if isinstance(getattr(type(problem), "steps", None), property):
-        name = type(problem).__name__
-        raise ValueError(f"{name} derives `steps`, so it cannot be doubled. Train a finer problem yourself.")
-    return rebuilt(problem, {"steps": 2 * problem.steps})
+        raise ValueError(f"{model.name} derives `steps`, so it cannot be doubled. Train a finer problem yourself.")
+    finer = Model(rebuilt(problem, {"steps": 2 * problem.steps}))
+    if _shrinks(model.read, finer.read):
+        raise ValueError(
+            f"With half the step, a delay of {model.name} gets shorter, so it would be another problem. The weights "
+            "of `weighted` go by steps: work them out from `self.steps`, or use `lag` or `integral`, which go by time."
+        )
+    return finer.problem
+
+
+def _shrinks(terms: list[Term], finer: list[Term]) -> bool:
+    """Whether some term has no counterpart that reaches as far back in time, to within one of its steps."""
+    return any(
+        term.steps > 1
+        and not any(
+            other.signal == term.signal and 2 * term.steps - 2 <= other.steps and other.steps > term.steps
+            for other in finer
+        )
+        for term in terms
+    )
+
+
+def _network_of(start: Any, asked: Any) -> Network:
+    """The default network. A policy to start from brings its own."""
+    start = getattr(start, "policy", start)
+    if type(start) is not Policy:
+        return LSTM()
+    if asked is not None:
+        raise ValueError("A policy given as `start` keeps its own network. Leave the network out.")
+    return start.network
 
 
 class GlobalMethod(Method[Result]):
     problem: Problem
 
     def __init__(
-        self, problem: Problem, policy: Any, asked: dict[str, Any], half_step: bool, saved: Result | None
+        self, problem: Problem, policy: Any, start: Any, asked: dict[str, Any], half_step: bool, saved: Result | None
     ) -> None:
-        default = network_from(saved.settings["network"]) if saved else LSTM()
-        self.problem = problem
+        default = network_from(saved.settings["network"]) if saved else _network_of(start, policy)
+        self.problem, self.given = problem, start
         self.first, self.resolved, self.settings = resolve(
             problem, as_network(policy, default), with_saved(asked, saved)
         )
+        if start is not None and (isinstance(self.first, Policy) or self.first.plain):
+            raise ValueError(
+                "`start` cannot go with a preset, a plain network or a policy to go on from. Leave one out."
+            )
         had_half_step = bool(saved and saved.settings["half_step"])
         if saved and saved.finished and half_step and not had_half_step:
             provenance.refuse_changes("the run", ["it finished without the half step"])
@@ -52,14 +91,17 @@ class GlobalMethod(Method[Result]):
     def describe(self, device: Device) -> dict[str, Any]:
         require_room(self.problem, self.first, self.resolved, device)
         self.model = Model(self.problem)
-        self.model.require_control()
+        (self.model if self.resolved.preset else Smoother(self.model)).require_control()
         if isinstance(self.first, Network):  # refuses a window that is off the grid
             self.first.resolved(self.model, own_terms=True, random_history=True)
-        self.finer = Model(with_half_step(self.problem)).problem if self.settings["half_step"] else None
-        return provenance.describe(self.model)
+        self.finer = with_half_step(self.model) if self.settings["half_step"] else None
+        described = provenance.describe(self.model)
+        cover(self.model, self.first, self.problem.solution)
+        self.origin = read_start(self.model, self.given)
+        return described
 
     def start(self, context: Context, saved: Result | None) -> None:
-        self.descent = Descent(self.model, self.resolved, context)
+        self.descent = Descent(self.model, self.resolved, context, self.origin)
         if saved and saved.checkpoint:
             self.descent.restore(saved.checkpoint)
             self.descent.curve = curve_points(saved.curve)
@@ -77,7 +119,9 @@ class GlobalMethod(Method[Result]):
         return self.descent.state.done
 
     def status(self) -> tuple[int, int, str]:
-        return self.descent.state.iteration, self.descent.planned, f"objective {self.descent.curve[-1].objective:.6g}"
+        descent = self.descent
+        label = descent.search_state.stage if descent.searching else f"objective {descent.curve[-1].objective:.6g}"
+        return descent.state.iteration, descent.planned, label
 
     def state(self) -> dict[str, Any]:
         return self.descent.checkpoint()
@@ -86,6 +130,8 @@ class GlobalMethod(Method[Result]):
         descent, state, notes = self.descent, self.descent.state, []
         if state.widened:
             notes.append(WIDENED)
+        if state.held:
+            notes.append(HELD)
         if state.revived:
             notes.append(f"A ReLU output was dead and had its weights' signs flipped ({state.revived} times).")
         if state.retreats:
@@ -103,6 +149,9 @@ class GlobalMethod(Method[Result]):
     def finish(self, outcome: Result) -> None:
         context = self.descent.context
         add_evidence(outcome, self.descent)
+        if self.done and (reasons := doubts(outcome, self.descent)):
+            outcome.levelled_off = None
+            outcome.notes += reasons
         if self.descent.dead_outputs(outcome.policy).any():
             outcome.notes.append(DEAD_OUTPUT)
             if context.ranks.rank == 0:
@@ -118,7 +167,7 @@ class GlobalMethod(Method[Result]):
         network, asked = self.descent.state.best.network, {name: self.settings[name] for name in ASKED}
         options = replace(self.descent.context.options, callback=None, out=None, resume=False)
         with warnings.catch_warnings(action="ignore", category=StoppedWarning):
-            result = run(Result, lambda saved: GlobalMethod(problem, network, asked, False, saved), options)
+            result = run(Result, lambda saved: GlobalMethod(problem, network, self.given, asked, False, saved), options)
         if not result.finished:
             raise Stop
         return result

@@ -11,6 +11,7 @@ from sddenet.evaluation.scoring import TEST_PATHS
 from sddenet.kernels.targets.cpu.simd import host_simd
 from sddenet.model.problem import Problem
 from sddenet.model.risk import CVaR, Risk, as_risk
+from sddenet.optimisers.choices import OPTIMISERS
 from sddenet.optimisers.schedule import PEAK_RATE, Schedule
 from sddenet.policies.networks.base import Network
 from sddenet.policies.policy import Policy
@@ -19,7 +20,7 @@ from sddenet.support import checks, limits
 from . import presets
 
 BATCH = 128
-ASKED = ("iterations", "batch_size", "seed", "dtype", "risk", "learning_rate", "preset", "test_paths")
+ASKED = ("iterations", "batch_size", "seed", "dtype", "risk", "learning_rate", "preset", "test_paths", "optimiser")
 
 
 @dataclass(frozen=True)
@@ -31,6 +32,7 @@ class Settings:
     schedule: Schedule
     preset: str | None
     test_paths: int
+    optimiser: str = "adam"
 
 
 def _start(problem: Problem, policy: Any, preset: str | None) -> Network | Policy:
@@ -70,8 +72,11 @@ def resolve(problem: Problem, policy: Any, asked: dict[str, Any]) -> tuple[Netwo
         schedule=schedule,
         preset=preset,
         test_paths=checks.whole("test_paths", given("test_paths", TEST_PATHS), 2, limits.PATHS),
+        optimiser=checks.choice("optimiser", given("optimiser", "adam"), tuple(OPTIMISERS)),
     )
-    stored = {name: getattr(settings, name) for name in ("seed", "batch_size", "dtype", "preset", "test_paths")}
+    stored = {
+        name: getattr(settings, name) for name in ("seed", "batch_size", "dtype", "preset", "test_paths", "optimiser")
+    }
     stored |= {"risk": str(risk or "mean"), "iterations": iterations, "learning_rate": rate}
     return start, settings, stored | {"rates": schedule.steps or schedule.peak, "network": network.settings()}
 

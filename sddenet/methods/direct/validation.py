@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -23,11 +24,12 @@ from .settings import Settings
 CURVE_PATHS, PRESET_CURVE_PATHS = 512, 256
 ROUND_PATHS, MOST_ROUND_PATHS = 8192, 2**17  # for judging a round, the first per thousand of its iterations
 NORMAL_RANGE = 3.3  # standard deviations between the quantiles at 5% and 95%
+SETTLED = 1e-4  # of the gain so far or the loss, whichever is less: what a thousand iterations must promise
 PRESET_GAIN = 1e-4  # of the spread or the whole gain: less in the last quarter counts as level
 
 
 class Judgement(NamedTuple):
-    levelled_off: bool
+    levelled_off: bool | None  # None if the round neither gained nor showed that there is nothing to gain
     worse: bool  # significantly, than the best round before
 
 
@@ -57,12 +59,15 @@ class Validation:
         scorer = self.scorer(min(ROUND_PATHS * max(effort // 1000, 1), MOST_ROUND_PATHS))
         earlier, losses = (scorer.capped_losses(scorer.run(scorer.engine(policy))) for policy in (before, after))
         if not (np.isfinite(earlier).all() and np.isfinite(losses).all()):
-            return Judgement(levelled_off=False, worse=bool(np.isfinite(earlier).all()))
+            return Judgement(False if np.isfinite(losses).all() else None, worse=bool(np.isfinite(earlier).all()))
         gain, error = mean_and_error(earlier - losses, self.sampler.paired)
         worse = gain < -2 * error
         # The next round may bring half as much. A large error means that the policy is still moving.
         promise = (-gain if worse else max(gain, 0) / 2) + error
-        return Judgement(not worthwhile(promise, spread_of(losses, start_loss), effort), worse)
+        least = SETTLED * min(start_loss - losses.mean(), abs(losses.mean())) * math.sqrt(effort / 1000)
+        if promise < least or not worthwhile(promise, spread_of(losses, start_loss), effort):
+            return Judgement(True, worse)
+        return Judgement(False if gain > 2 * error else None, worse)
 
     def judge_curve(self, points: Sequence[CurvePoint], engine: Engine) -> Judgement:
         """A preset ends on its last weights, and its curve says whether it was still gaining."""

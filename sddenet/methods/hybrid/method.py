@@ -11,11 +11,12 @@ import numpy as np
 from sddenet.engine.base import Scores
 from sddenet.engine.device import Device
 from sddenet.evaluation.scorer import Scorer, as_policy
-from sddenet.evaluation.scoring import trajectories
+from sddenet.evaluation.scoring import cover, trajectories
 from sddenet.methods.calibration import initialise_scaling
 from sddenet.methods.direct.descent import Descent
 from sddenet.methods.direct.evidence import add_evidence
 from sddenet.methods.direct.settings import BATCH, require_room, resolve
+from sddenet.methods.direct.starts import Start
 from sddenet.methods.direct.validation import spread_of
 from sddenet.methods.fitting import Fitter, plain_mlp
 from sddenet.methods.method import Context, Method, Progress, restored, with_saved
@@ -133,14 +134,16 @@ class HybridNow(Method[Result]):
         self.model.require_control()
         self.window = Window(self.model)
         require_room(self.problem, self.network, self.resolved, device)
-        return provenance.describe(self.model)
+        described = provenance.describe(self.model)
+        cover(self.model, self.given, self.problem.solution)
+        return described
 
     def start(self, context: Context, saved: Result | None) -> None:
         settings = self.resolved
         if self.settings["guide"] == "given" and self.given is None:
             provenance.refuse_changes(context.options.out, ["its guide is not given again"])
         brief = replace(settings, batch_size=BATCH, schedule=Schedule(GUIDE_ITERATIONS, PEAK_RATE))
-        self.context, self.descent = context, Descent(self.model, brief, context)
+        self.context, self.descent = context, Descent(self.model, brief, context, Start())
         self.fitter = Fitter(context.device, settings.dtype, settings.batch_size, settings.seed, context.poll)
         self.current, self.curve = HybridState(), cast(tuple[CurvePoint, ...], ())
         self._pass: BackwardPass | None = None

@@ -1,0 +1,121 @@
+"""Scouts: linear feedback plus a curve in time, cheap enough to search for without gradients.
+
+They look for what a descent from the best constant cannot reach, such as the far side of a ridge or a kink.
+"""
+
+from __future__ import annotations
+
+import math
+from dataclasses import replace
+from typing import NamedTuple
+
+import numpy as np
+
+from sddenet.engine.base import Scores
+from sddenet.engine.cpu import CpuEngine
+from sddenet.engine.plan import make_plan
+from sddenet.methods.calibration import initialise_scaling
+from sddenet.methods.stepper import Stepper
+from sddenet.model.variants import variant
+from sddenet.optimisers.adam import clipped_adam
+from sddenet.policies.networks import MLP
+from sddenet.policies.policy import Policy, new_policy
+from sddenet.policies.scaling import OutputMap
+from sddenet.support.checks import Array
+from sddenet.tracing.array import join
+from sddenet.tracing.graph import Graph, Node
+from sddenet.tracing.slopes import as_traced
+
+from .imitation import observation_of
+from .workshop import Workshop
+
+KNOTS = 4, 12  # of a coarse and a fine curve
+CANDIDATES, ELITE, PATHS = 96, 16, 16  # of a generation
+LEARNING = 0.4  # how far a generation moves the deviations
+POLISH_ITERATIONS, POLISH_BATCH, POLISH_RATE = 80, 32, 0.04
+COMPARED_PATHS = 256
+
+
+class Orders(NamedTuple):
+    """Where a scout starts and how far it looks, in units of the controls' reach."""
+
+    push: float = 0.0
+    curve: float = 0.0
+    feedback: float = 0.0
+    generations: int = 0
+
+
+def _hats(steps: int, knots: int) -> Array:
+    """(steps, knots): the weights of linear interpolation."""
+    return np.asarray(np.maximum(1 - abs(np.linspace(0, knots - 1, steps)[:, None] - np.arange(knots)), 0))
+
+
+class Scouts:
+    """A scout is a flat vector of weights. It reads what `fresh`, the untrained network, would."""
+
+    def __init__(self, workshop: Workshop, fresh: Policy, constant: Array, reach: Array) -> None:
+        self.workshop, model, low, high = workshop, workshop.model, fresh.outputs.low, fresh.outputs.high
+        inside = np.minimum(reach, (high - low) / 2) / 2
+        centre = np.clip(constant, low + inside, high - inside)
+        standardise = initialise_scaling(workshop.pilot, fresh, centre, reach).inputs
+        hats = np.hstack([_hats(model.steps, min(knots, model.steps)) for knots in KNOTS])
+        curves = as_traced(Node("constant", hats.shape[1], (), hats))
+        self.features, self.observed = join([standardise(observation_of(model, fresh)), curves]), len(standardise)
+        self.model = variant(model, observe=Graph([self.features.node]))
+        outputs = replace(OutputMap.clipping(low, high), offset=centre, scale=reach)
+        self.blank = replace(new_policy(self.model, MLP((), 0.0), False, workshop.rng()), outputs=outputs)
+        self.blank = replace(self.blank, clock=0 * self.blank.clock)
+        self.engine = CpuEngine(
+            make_plan(self.model, self.blank, "float64"), workshop.device, CANDIDATES * PATHS, False
+        )
+        self.engine.poll = workshop.poll
+
+    def _weights(self, feedback: float, curve: float, push: float) -> Array:
+        row = np.full(self.features.size + 2, curve)
+        row[: self.observed], row[-2:] = feedback / math.sqrt(max(self.observed, 1)), (0.0, push)
+        return np.tile(row, self.model.m)
+
+    def _evolved(self, orders: Orders, name: str) -> Array:
+        """The cross-entropy method. Deviations are taken about the old mean, so that they last while it moves."""
+        mean, deviation = self._weights(0.0, 0.0, orders.push), self._weights(orders.feedback, orders.curve, 0.3)
+        rng, sampler = self.workshop.rng(name), self.workshop.sampler(name, "float64")
+        shares = np.log(ELITE + 0.5) - np.log(np.arange(1, ELITE + 1))
+        shares /= shares.sum()
+        for generation in range(orders.generations):
+            candidates = mean + deviation * rng.standard_normal((CANDIDATES, len(mean)))
+            scores = self.engine.scores_of_many(candidates, sampler, PATHS, generation)
+            with np.errstate(all="ignore"):  # NaN sorts last
+                elite = candidates[
+                    np.argsort((self.model.sign * scores.objective + scores.penalty).mean(axis=1))[:ELITE]
+                ]
+            deviation = np.sqrt((1 - LEARNING) * deviation**2 + LEARNING * shares @ (elite - mean) ** 2)
+            mean = shares @ elite
+        return mean
+
+    def _polished(self, scout: Array, name: str) -> Array:
+        workshop, pilot = self.workshop, self.workshop.pilot
+        model = variant(workshop.smoothed(self.rule(scout)), observe=self.model.observe)
+        sampler, policy = workshop.sampler(f"polishing {name}", "float64"), self.blank.with_weights(scout)
+        stepper = Stepper(
+            model, sampler, policy, pilot.scorer.device, POLISH_BATCH, clipped_adam, risk=pilot.risk, poll=workshop.poll
+        )
+        stepper.set_level(pilot.scorer)
+        stepper.descend(POLISH_ITERATIONS, POLISH_RATE)
+        return stepper.policy.flat_weights()
+
+    def send(self, orders: Orders, name: str) -> Array:
+        found = self._evolved(orders, name)
+        both = np.stack([self._polished(found, name), found])
+        return np.asarray(both[np.argmin(self.losses(both).mean(axis=1))])
+
+    def losses(self, scouts: Array) -> Array:
+        """(scouts, paths), and infinite where they are not finite."""
+        scorer, sampler = self.workshop.pilot.scorer, self.workshop.sampler("comparing", "float64")
+        scores = self.engine.scores_of_many(scouts, sampler, COMPARED_PATHS, 0)
+        losses = np.array([scorer.capped_losses(Scores(*one)) for one in zip(*scores, strict=True)])
+        return np.where(np.isfinite(losses), losses, np.inf)
+
+    def rule(self, scout: Array) -> Graph:
+        outputs, weights = self.blank.outputs, self.blank.layout.split(scout)["output"]
+        control = outputs.offset + outputs.scale * (weights[:, :-2] @ self.features + weights[:, -1])
+        return Graph([np.clip(control, outputs.low, outputs.high).node])

@@ -1,0 +1,211 @@
+"""What comes before the long descent: the opening, which finds a start, and the race, which challenges the first round.
+
+Both go in short *moves*. A move takes the best policy so far and the search's state, and returns new ones.
+"""
+
+from __future__ import annotations
+
+import logging
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import NamedTuple, cast
+
+import numpy as np
+
+from sddenet.evaluation.intervals import mean_and_error
+from sddenet.model.sampling import has_random_history
+from sddenet.optimisers.schedule import FIRST_ROUND
+from sddenet.policies.networks import Network
+from sddenet.policies.policy import Policy, constant_policy, new_policy
+from sddenet.support.checks import Array
+from sddenet.tracing.graph import Graph
+
+from .growth import grown, over_steps, with_clock
+from .imitation import LESSONS, has_learned, scaled_for, taught
+from .scouts import Orders, Scouts
+from .smoothing import Softness
+from .workshop import Workshop
+
+log = logging.getLogger("sddenet")
+
+FIRST_SCOUTS = (
+    Orders(curve=0.45, generations=20),
+    Orders(curve=0.45, feedback=0.3, generations=20),
+    Orders(feedback=1.0, generations=12),
+    Orders(push=1.0),
+    Orders(push=-1.0),
+)
+LATER_SCOUTS = Orders(curve=0.5, feedback=0.5, generations=50), Orders(curve=0.5, generations=50)
+LATER_HORIZONS = 2 / 3, 1 / 2, 1 / 3, 1, 1 / 6  # shares of the steps that they cover
+FIRST_RIVALS, FEWEST_RIVALS, MOST_RIVALS = 2, 8, 14  # on rugged ground; the first come from the first scouts
+RIVAL_LESSONS, RIVAL_GROWTH = 2, 1.3
+PROMISING = 0.25  # of a scout's gain over the best constant: its lead over the first round
+RIDGE = 0.03  # of the gain over the best constant: how far a blend of two scouts is worse than both
+MATCH = 0.03  # of the gain or the loss, whichever is less: two starts this close agree
+
+
+@dataclass(frozen=True)
+class SearchState:
+    """A checkpoint of format 1 has none, and its defaults mean that there is nothing to do."""
+
+    reach: Array | None = None  # how far each control is worth searching; None once the search has ended
+    lesson: int | None = None  # the next, while the user's rule is being taught
+    steps: int | None = None  # of the next stage, while the horizon grows
+    clipped: bool = False  # whether the bounds must be met by clipping
+    rule_losses: Array | None = None  # of the user's rule, path by path
+    losses: Sequence[float] = ()  # of the first round, and then of each rival
+    rivals: int | None = None  # that will run at least, once the scouts are back
+
+    @property
+    def opening(self) -> bool:
+        return self.lesson is not None or self.steps is not None
+
+    @property
+    def stage(self) -> str:
+        if self.opening:
+            return "learning the rule" if self.steps is None else f"growing the horizon, {self.steps} steps"
+        return "scouting" if self.rivals is None else f"racing start {len(self.losses) + 1}"
+
+
+def is_searchable(network: Network) -> bool:
+    """Scouts would break the promise of a network that is blind to the state, or whose slope is bounded."""
+    return not (network.plain or network.slope_bound or network.inputs == "noise")
+
+
+class Move(NamedTuple):
+    policy: Policy
+    state: SearchState
+    softness: Softness
+
+
+def agreed(losses: Sequence[float], constant_loss: float) -> bool:
+    """Whether a second start came to about the loss of the best."""
+    best, second = sorted(losses)[:2]
+    return bool(second - best <= MATCH * min(abs(constant_loss - best), abs(best)))
+
+
+class Search:
+    def __init__(
+        self, workshop: Workshop, network: Network, constant: Array, scales: Array, rule: Graph | None
+    ) -> None:
+        self.workshop, self.network, self.constant, self.scales, self.rule = workshop, network, constant, scales, rule
+        self._found: tuple[Scouts, Array] | None = None
+
+    def fresh(self, workshop: Workshop) -> Policy:
+        model = workshop.model
+        return over_steps(new_policy(model.original, self.network, has_random_history(model), workshop.rng()), model)
+
+    @cached_property
+    def constant_loss(self) -> float:
+        return self.workshop.loss(constant_policy(self.workshop.model, self.constant))
+
+    def move(self, best: Policy, state: SearchState, softness: Softness) -> Move:
+        self.workshop = replace(self.workshop, softness=softness)
+        if state.lesson is not None:
+            return Move(*self._learn(best, state, state.lesson), softness)
+        if state.steps is not None:
+            return Move(*self._grow(best, state, state.steps), softness)
+        if state.rivals is None:
+            return Move(best, self._scout(best, state), softness)
+        unsettled = state.rivals >= FEWEST_RIVALS and not agreed([*state.losses, math.inf], self.constant_loss)
+        if len(state.losses) <= (MOST_RIVALS if unsettled else state.rivals):
+            return Move(*self._race(best, state), softness)
+        return self._conclude(best, replace(state, reach=None), softness)
+
+    def _learn(self, best: Policy, state: SearchState, lesson: int) -> tuple[Policy, SearchState]:
+        workshop, rule = self.workshop, self.rule
+        if rule is None:
+            raise ValueError("The run was stopped while it learned the rule to start from. Give `start` again.")
+        pupil = taught(workshop, best, rule, self.scales, lesson)
+        done = lesson + 1 == len(LESSONS) or has_learned(workshop.loss(pupil), workshop.loss(rule), self.constant_loss)
+        return pupil, replace(state, lesson=None if done else lesson + 1)
+
+    def _grow(self, best: Policy, state: SearchState, steps: int) -> tuple[Policy, SearchState]:
+        """Without a clock, so that the policy cannot learn to give up as a short horizon ends."""
+        model = self.workshop.model
+        policy = over_steps(grown(self.workshop, replace(best, clock=0 * best.clock), steps), model)
+        if steps < model.steps:
+            return policy, replace(state, steps=min(2 * steps, model.steps))
+        return with_clock(policy, self.fresh(self.workshop).clock), replace(state, steps=None)
+
+    def _first_scouts(self, state: SearchState) -> tuple[Scouts, Array]:
+        """The best comes first."""
+        if self._found is None:
+            scouts = Scouts(self.workshop, self.fresh(self.workshop), self.constant, cast(Array, state.reach))
+            found = np.stack([scouts.send(orders, f"scout {i}") for i, orders in enumerate(FIRST_SCOUTS)])
+            self._found = scouts, found[np.argsort(scouts.losses(found).mean(axis=1))]
+        return self._found
+
+    def _is_rugged(self, scouts: Scouts, found: Array, gain: float) -> bool:
+        """Whether a ridge parts the best scout from another. With one valley, no blend is worse than both its ends."""
+        blends = np.stack([found[0] + share * (other - found[0]) for other in found[1:] for share in (0.3, 0.5, 0.7)])
+        ends = np.repeat(scouts.losses(found[1:]), 3, axis=0)
+        with np.errstate(all="ignore"):
+            rises = scouts.losses(blends) - ends
+            return bool(
+                (rises.mean(axis=1) - 3 * rises.std(axis=1) / math.sqrt(rises.shape[1] / 2) > RIDGE * gain).any()
+            )
+
+    def _scout(self, best: Policy, state: SearchState) -> SearchState:
+        scouts, found = self._first_scouts(state)
+        loss, scouted = self.workshop.loss(best), self.workshop.loss(scouts.rule(found[0]))
+        least = min(loss, scouted)
+        gain = min(self.constant_loss - least, abs(least))
+        rivals = int(loss - scouted > PROMISING * gain)
+        if self._is_rugged(scouts, found, gain):
+            rivals = FEWEST_RIVALS
+        log.debug("Scouts: %s against %.6g; %d rivals", scouts.losses(found).mean(axis=1), loss, rivals)
+        return replace(state, losses=(loss,), rivals=rivals)
+
+    def _rival(self, index: int, state: SearchState) -> Policy:
+        """A network that learns from a scout, on its horizon, and is then trained up to the whole one."""
+        whole = workshop = replace(self.workshop, name=f"rival {index}")
+        steps = whole.model.steps
+        if index < FIRST_RIVALS:
+            scouts, found = self._first_scouts(state)
+            rule = scouts.rule(found[index])
+        else:
+            later = index - FIRST_RIVALS
+            workshop = whole.until(math.ceil(steps * LATER_HORIZONS[later % len(LATER_HORIZONS)]))
+            scouts = Scouts(workshop, self.fresh(workshop), self.constant, cast(Array, state.reach))
+            rule = scouts.rule(scouts.send(LATER_SCOUTS[later // 3 % len(LATER_SCOUTS)], "scout"))
+        scales = cast(Array, state.reach) / 4
+        policy = scaled_for(workshop, self.fresh(workshop), rule, scales, state.clipped)
+        goal, constant_loss = workshop.loss(rule), workshop.loss(constant_policy(workshop.model, self.constant))
+        for lesson in range(RIVAL_LESSONS):
+            policy = taught(workshop, policy, rule, scales, lesson)
+            if has_learned(workshop.loss(policy), goal, constant_loss):
+                break
+        reached = workshop.model.steps
+        while reached < steps:
+            policy, reached = grown(whole, policy, reached), min(math.ceil(RIVAL_GROWTH * reached), steps)
+        return whole.trained(over_steps(policy, whole.model), FIRST_ROUND)
+
+    def _race(self, best: Policy, state: SearchState) -> tuple[Policy, SearchState]:
+        rival = self._rival(len(state.losses) - 1, state)
+        loss = self.workshop.loss(rival)
+        log.debug("Rival %d: %.6g", len(state.losses), loss)
+        return rival if loss < min(state.losses) else best, replace(state, losses=(*state.losses, loss))
+
+    def _conclude(self, best: Policy, state: SearchState, softness: Softness) -> Move:
+        """Choose the gradient for the rest of the run.
+
+        At the optimum the policy's reaction to the state adds nothing to the gradient's mean, and beside a jump,
+        where the policy is steep, it adds most of the noise. So it is left out, unless it clearly helps.
+        """
+        workshop = self.workshop
+        if workshop.smoother.is_stiff(workshop.pilot, best):
+            softness = replace(softness, hinge_widths=np.zeros(0))
+        if workshop.smoother.jumps:
+            without, full = (
+                replace(workshop, softness=replace(workshop.softness, feedback=feedback), name="feedback").trained(
+                    best, FIRST_ROUND
+                )
+                for feedback in (False, True)
+            )
+            gain, error = mean_and_error(workshop.losses(without) - workshop.losses(full), paired=True)
+            softness = replace(softness, feedback=bool(gain > 3 * error))
+            best = full if softness.feedback else without
+        return Move(best, state, softness)

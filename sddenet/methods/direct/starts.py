@@ -1,0 +1,102 @@
+"""What `start=` may be, and where a descent begins."""
+
+from __future__ import annotations
+
+from contextlib import suppress
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from sddenet.evaluation.scorer import as_policy
+from sddenet.evaluation.scoring import cover
+from sddenet.methods.calibration import initialise_scaling
+from sddenet.methods.constant import best_constant, reach_of
+from sddenet.methods.pilot import Pilot
+from sddenet.model.traced import Model
+from sddenet.policies.networks import Network
+from sddenet.policies.policy import Policy
+from sddenet.policies.regrid import regridded
+from sddenet.support import checks
+from sddenet.support.checks import Array
+from sddenet.support.errors import DivergenceError
+from sddenet.tracing.graph import Graph
+
+from .growth import FEWEST_STEPS, over_steps, tame_steps
+from .imitation import scaled_for
+from .search import SearchState, is_searchable
+from .workshop import Workshop
+
+
+class Start(NamedTuple):
+    """At most one of these is given."""
+
+    constant: Array | None = None
+    rule: Graph | None = None
+    policy: Policy | None = None
+
+
+class Footing(NamedTuple):
+    """What the pilots find out before any training."""
+
+    constant: Array  # the best over the whole horizon, or as much of it as stays finite
+    pilot: Pilot  # over the steps on which the problem is tame
+    tame_constant: Array
+    scales: Array
+
+
+def read_start(model: Model, given: Any) -> Start:
+    """This lengthens the model's past to what a rule reads."""
+    given = getattr(given, "policy", given)
+    if given is None or type(given) is Policy:
+        return Start(policy=given)
+    if isinstance(given, Network):
+        raise TypeError(f"`start` is a rule, a constant or a trained policy. Give {given!r} as the network.")
+    start = as_policy(model, given)  # which checks a constant's shape
+    if not isinstance(start, Policy):
+        cover(model, start)
+        return Start(rule=model.rule(start))
+    control = np.broadcast_to(checks.real_array("start", given), model.m)
+    if (control < model.low).any() or (control > model.high).any():
+        raise ValueError(f"start = {control} lies outside the control's bounds, {model.low} to {model.high}.")
+    return Start(constant=control)
+
+
+def _finite_part(workshop: Workshop) -> tuple[Pilot, Array, Array]:
+    """The best constant and its scales. The horizon is halved until some constant stays finite on it."""
+    try:
+        return workshop.pilot, *best_constant(workshop.pilot)
+    except DivergenceError:
+        if (steps := workshop.model.steps // 2) >= 4 * FEWEST_STEPS:
+            with suppress(DivergenceError):
+                pilot, constant, scales = _finite_part(workshop.until(steps))
+                if tame_steps(pilot, constant, scales) < pilot.model.steps:  # so instability is the cause
+                    return pilot, constant, scales
+        raise
+
+
+def footing(workshop: Workshop, may_grow: bool) -> Footing:
+    pilot, constant, scales = _finite_part(workshop) if may_grow else (workshop.pilot, *best_constant(workshop.pilot))
+    if may_grow and (steps := tame_steps(pilot, constant, scales)) < pilot.model.steps:
+        pilot = workshop.until(steps).pilot
+        return Footing(constant, pilot, *best_constant(pilot))
+    return Footing(constant, pilot, constant, scales)
+
+
+def opened(workshop: Workshop, fresh: Policy, start: Start, found: Footing) -> tuple[Policy, Array, SearchState]:
+    """The untrained network made ready, its controls' scales, and what the search has to do for it."""
+    model, pilot, smoother, scales = workshop.model, found.pilot, workshop.smoother, found.scales
+    reach = reach_of(pilot, found.tame_constant, scales)
+    state = SearchState(reach if is_searchable(fresh.network) else None, clipped=smoother.needs_exact_bounds(pilot))
+    if smoother.jumps:  # a scale goes by the slope, which leaves the jumps out
+        scales = np.maximum(scales, reach / 4)
+    if start.policy is not None:
+        return regridded(start.policy, fresh), scales, state
+    if start.rule is not None:
+        policy = scaled_for(workshop, fresh, start.rule, scales, state.clipped)
+        return policy, scales, replace(state, lesson=0, rule_losses=workshop.losses(start.rule))
+    control = found.tame_constant if start.constant is None else start.constant
+    policy = initialise_scaling(pilot, over_steps(fresh, pilot.model), control, scales, state.clipped)
+    if pilot.model.steps < model.steps:
+        state = replace(state, steps=pilot.model.steps)
+    return replace(over_steps(policy, model), clock=fresh.clock), scales, state

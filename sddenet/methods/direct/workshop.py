@@ -1,0 +1,100 @@
+"""Short descents and comparisons, of which a search is made. Like the pilots, they run on the CPU."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from sddenet.engine.device import Device
+from sddenet.evaluation.intervals import mean_and_error
+from sddenet.evaluation.scorer import Scorer
+from sddenet.methods.calibration import restandardise
+from sddenet.methods.pilot import Pilot
+from sddenet.methods.stepper import Stepper
+from sddenet.model.risk import Risk
+from sddenet.model.sampling import Sampler, generator
+from sddenet.model.traced import Model
+from sddenet.model.variants import shortened
+from sddenet.optimisers.choices import OPTIMISERS
+from sddenet.policies.policy import Policy
+from sddenet.support.checks import Array
+from sddenet.tracing.graph import Graph
+
+from .settings import Settings
+from .smoothing import Smoother, Softness
+
+COMPARED_PATHS = 2048
+LEG_BATCH = 128
+
+
+@dataclass(frozen=True)
+class Workshop:
+    """For one model, which may be a shortened one. `name` keeps its paths apart from all others."""
+
+    model: Model
+    settings: Settings
+    device: Device
+    poll: Callable[[], None]
+    smoother: Smoother
+    softness: Softness
+    name: str
+
+    @cached_property
+    def pilot(self) -> Pilot:
+        return Pilot(self.model, self.settings.seed, self.settings.risk, self.poll)
+
+    @cached_property
+    def _scorer(self) -> Scorer:
+        sampler = Sampler(self.model, self.settings.seed, "validation", "float64", paired=True)
+        return Scorer(self.model, sampler, COMPARED_PATHS, self.device, self.settings.risk, poll=self.poll)
+
+    def until(self, steps: int) -> Workshop:
+        return replace(self, model=shortened(self.model.original, steps), name=f"{self.name}, {steps} steps")
+
+    def rng(self, *key: Any) -> np.random.Generator:
+        return generator(self.settings.seed, self.name, *key)
+
+    def sampler(self, purpose: str, dtype: str) -> Sampler:
+        return Sampler(self.model, self.settings.seed, f"{self.name}, {purpose}", dtype, paired=True)
+
+    def losses(self, policy: Policy | Graph) -> Array:
+        """On fixed paths, and infinite where they are not finite."""
+        with np.errstate(all="ignore"):
+            losses = self._scorer.capped_losses(self._scorer.run(self._scorer.engine(policy)))
+        return np.where(np.isfinite(losses), losses, np.inf)
+
+    def loss(self, policy: Policy | Graph) -> float:
+        with np.errstate(over="ignore"):
+            return float(self.losses(policy).mean())
+
+    def is_worse(self, policy: Policy, others: Array) -> bool:
+        """Whether its losses are significantly above these."""
+        with np.errstate(all="ignore"):
+            excess, error = mean_and_error(self.losses(policy) - others, self._scorer.sampler.paired)
+        return bool(excess > 3 * error or excess == math.inf)
+
+    def smoothed(self, policy: Policy | Graph) -> Model:
+        """With the widest slopes, fitted to this policy's paths."""
+        return self.smoother.smoothed(self.model, self.smoother.sharpened(self.softness, self.pilot, policy, 0.0))
+
+    def descend(self, model: Model, policy: Policy, iterations: int, risk: Risk | None) -> Policy:
+        """One warm-up and decay, with the run's optimiser."""
+        optimiser, batch = (
+            OPTIMISERS[self.settings.optimiser],
+            min(self.settings.batch_size, LEG_BATCH * (8 if risk else 1)),
+        )
+        sampler = self.sampler(f"{iterations} iterations", self.settings.dtype)
+        stepper = Stepper(model, sampler, policy, self.device, batch, optimiser.new, risk=risk, poll=self.poll)
+        stepper.set_level(Scorer(model, sampler, batch, self.device, poll=self.poll))
+        stepper.descend(iterations, optimiser.pace * self.settings.schedule.peak)
+        return stepper.policy
+
+    def trained(self, policy: Policy, iterations: int) -> Policy:
+        """The policy after a descent on the problem itself, unless that made it worse."""
+        after = self.descend(self.smoothed(policy), policy, iterations, self.settings.risk)
+        return restandardise(self.pilot, min(after, policy, key=self.loss))

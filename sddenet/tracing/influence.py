@@ -1,0 +1,58 @@
+"""Which of a graph's values the control can change, component by component."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Iterable, Sequence
+
+import numpy as np
+
+from sddenet.support.checks import Array
+
+from .graph import Graph, Node
+from .interpret import node_value
+from .operations import ELEMENTWISE
+
+Flags = Callable[[Node], Array]  # for an input or a delay term, whether each component is influenced
+
+
+def _through_product(node: Node, left: Array, right: Array) -> Array:
+    """A fixed zero in either factor lets nothing through."""
+    rows, depth, cols = node.detail
+    a, b = (arg.detail.any(axis=0) if arg.op == "constant" else np.ones(arg.size, bool) for arg in node.args)
+    return np.ravel(
+        left.reshape(rows, depth) @ b.reshape(depth, cols) | a.reshape(rows, depth) @ right.reshape(depth, cols)
+    )
+
+
+def influenced(nodes: Iterable[Node], leaves: Flags) -> dict[Node, Array]:
+    """A flag for each component of each node, which come after their arguments."""
+    flags: dict[Node, Array] = {}
+    for node in nodes:
+        args = [flags[arg] for arg in node.args]
+        if not args:
+            flags[node] = np.zeros(node.size, bool) if node.op == "constant" else leaves(node)
+        elif node.op in ELEMENTWISE:
+            flags[node] = np.broadcast_to(functools.reduce(np.logical_or, args), node.size)
+        elif node.op == "matmul":
+            flags[node] = _through_product(node, *args)
+        elif node.op == "interp":
+            flags[node] = args[0]
+        else:  # moves, sums and maxima treat flags as they do numbers
+            flags[node] = node_value(node, [arg[None].astype(float) for arg in args], 0)[0] > 0
+    return flags
+
+
+def under_control(step: Graph, nodes: Sequence[Node]) -> dict[Node, Array]:
+    """The flags of the `nodes`, given the graph of a step, whose last output is the next state."""
+    states = np.zeros(step.outputs[-1].size, bool)
+
+    def leaves(node: Node) -> Array:
+        if node.op == "input" or node.detail.signal == "u":
+            return np.full(node.size, node.detail != "noise")
+        mixes = node.detail.weights is not None and node.detail.weights.ndim == 4
+        return np.full(node.size, states.any()) if mixes else states
+
+    while (reached := influenced(step.nodes, leaves)[step.outputs[-1]] & ~states).any():
+        states = states | reached
+    return influenced(nodes, leaves)

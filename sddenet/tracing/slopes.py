@@ -1,0 +1,112 @@
+"""Giving a graph's jumps and kinks a slope. Its values stay exactly as they are, and only its gradient changes."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from dataclasses import replace
+from typing import Any, NamedTuple, cast
+
+import numpy as np
+
+from sddenet.support.checks import Array
+
+from .array import Traced, elementwise
+from .graph import Graph, Node, constant
+
+SIDES = {"greater": 1.0, "greater_equal": 1.0, "less": -1.0, "less_equal": -1.0}
+STAIRS = "sign", "floor", "rint"
+JUMPS = {*SIDES, *STAIRS}
+_LOGIC: dict[str, Callable[..., Any]] = {  # on numbers between 0 and 1
+    "logical_and": lambda a, b: a * b,
+    "logical_or": lambda a, b: a + b - a * b,
+    "logical_xor": lambda a, b: a + b - 2 * a * b,
+    "not_equal": lambda a, b: a + b - 2 * a * b,
+    "equal": lambda a, b: 1 - a - b + 2 * a * b,
+    "logical_not": lambda a: 1 - a,
+}
+
+
+class Slope(NamedTuple):
+    """For each component of a jump."""
+
+    width: Array  # of its margin
+    weight: Array  # 1, or 2 where the paths come at it from one side alone
+
+
+def as_traced(node: Node) -> Any:
+    return Traced(node, (node.size,))
+
+
+def detached(node: Node) -> Node:
+    """Its value, through which no gradient passes."""
+    return Node("sloped", node.size, (node, constant(np.zeros(1))))
+
+
+def margin(node: Node) -> Node:
+    """How far a jump's argument is beyond the nearest place where it jumps up."""
+    first = as_traced(node.args[0])
+    if node.op in SIDES:
+        return cast(Node, (SIDES[node.op] * (first - as_traced(node.args[1]))).node)
+    if node.op == "sign":
+        return node.args[0]
+    return cast(Node, (first - (np.rint(first) if node.op == "floor" else np.floor(first) + 0.5)).node)
+
+
+def _rewritten(graph: Graph, change: Callable[[Node, Node], Node]) -> Graph:
+    """`change` gets each node as it was, and again on its new arguments."""
+    new: dict[Node, Node] = {}
+    for node in graph.nodes:
+        new[node] = change(node, replace(node, args=tuple(new[arg] for arg in node.args))) if node.args else node
+    return Graph([new[node] for node in graph.outputs])
+
+
+def _sloped(node: Node, surrogate: Any) -> Node:
+    return Node("sloped", node.size, (node, surrogate.node))
+
+
+def _truth(node: Node) -> Any:
+    """1 where it is not zero, with its own slope."""
+    return as_traced(_sloped(elementwise("not_equal", np.not_equal, as_traced(node), 0.0).node, as_traced(node)))
+
+
+def with_jump_slopes(graph: Graph, slopes: Mapping[Node, Slope]) -> Graph:
+    """Each of these jumps gets the slope of a logistic step, and the logic and choices made of them pass it on."""
+    counts: set[Node] = set()  # the new nodes that have a slope through these jumps alone
+
+    def change(old: Node, node: Node) -> Node:
+        moving = [arg for arg in node.args if arg.op != "constant"]
+        if old in slopes:
+            width, weight = slopes[old]
+            rise = (2.0 if node.op == "sign" else 1.0) * weight
+            node = _sloped(node, rise * elementwise("expit", None, as_traced(margin(node)) * (2 / width)))
+        elif counts.isdisjoint(node.args):
+            return node
+        elif node.op in _LOGIC:
+            node = _sloped(
+                node, _LOGIC[node.op](*(_truth(arg) if arg in counts else as_traced(arg) != 0 for arg in node.args))
+            )
+        elif node.op in SIDES:  # of a count, as in `any`
+            node = _sloped(node, np.clip(as_traced(margin(node)), -1.5, 1.5))
+        elif node.op == "where" and node.args[0] in counts:
+            return replace(node, op="choice")
+        elif not counts.issuperset(moving):
+            return node
+        counts.add(node)
+        return node
+
+    return _rewritten(graph, change)
+
+
+def hinge_of(shortfall: Node) -> Node | None:
+    """The `maximum(-margins, 0)` that a constraint's shortfall sums."""
+    node = shortfall.args[0] if shortfall.op == "sum" else shortfall
+    return node if node.op == "maximum" else None
+
+
+def with_soft_hinge(graph: Graph, hinge: Node | None, widths: Array) -> Graph:
+    """The hinge gets the slope of a softplus."""
+
+    def change(old: Node, node: Node) -> Node:
+        return _sloped(node, widths * np.logaddexp(as_traced(node.args[0]) / widths, 0.0)) if old is hinge else node
+
+    return _rewritten(graph, change)
