@@ -39,8 +39,14 @@ class HJB(PDE):
 
         if np.any(self.start):
             return None
-        mean = quad(lambda s: math.exp(-s - self.dim / 2 * math.log1p(4 * self.horizon * s)), 0, math.inf)[0]
-        return -math.log(2 * mean)
+        rate = 1 + 2 * self.dim * self.horizon  # at which the integrand falls from s = 0
+
+        def integrand(level: float) -> float:
+            """In log(rate * s), where it is smooth for any dimension and horizon."""
+            s = math.exp(level) / rate
+            return math.exp(level - s - self.dim / 2 * math.log1p(4 * self.horizon * s))
+
+        return -math.log(2 * quad(integrand, -40, math.log(40 * rate), points=[0], limit=200)[0] / rate)
 
 
 @dataclass
