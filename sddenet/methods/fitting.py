@@ -18,7 +18,7 @@ from sddenet.optimisers.adam import clipped_adam
 from sddenet.optimisers.base import NewOptimiser
 from sddenet.optimisers.schedule import cosine_rate
 from sddenet.policies.networks import MLP
-from sddenet.policies.policy import Policy, constant_policy, new_policy
+from sddenet.policies.policy import Policy, new_policy
 from sddenet.policies.scaling import Standardiser
 from sddenet.support.checks import Array
 from sddenet.support.errors import DivergenceError
@@ -51,23 +51,12 @@ class OneStep(Recursion):
         return self._loss(x.copy(), u.copy(), noise)
 
 
-class _RowMap(OneStep):
-    """Its one step puts `function(row)` in place of the zeros that end the row."""
-
-    def __init__(self, rows: Array, function: Callable[[Any], Any], size: int) -> None:
-        super().__init__(np.zeros((1, rows.shape[1] + size)), 1, lambda *step: 0.0)
-        self._function, self._given = function, rows.shape[1]
-
-    def transition(self, t: float, x: Any, u: Any, noise: Any) -> Any:
-        return np.append(x[: self._given], self._function(x[: self._given]))
-
-
 def map_rows(rows: Array, function: Callable[[Any], Any], size: int, device: Device) -> Array:
-    """A traced function's `size` values on every row, in float64."""
-    model = Model(_RowMap(rows, function, size))
-    engine = new_engine(model, constant_policy(model), device, "float64", len(rows))
-    sampler = Sampler(model, 0, "rows", "float64", history=np.pad(rows, ((0, 0), (0, size)))[:, None])
-    return np.concatenate([part.x[:, 1, -size:].copy() for part in engine.recordings(sampler, range(len(rows)))])
+    """A traced function's `size` values on every row, in float64. It runs as a rule, which needs no adjoint."""
+    model = Model(OneStep(np.zeros((1, rows.shape[1])), 1, lambda *step: 0.0, outputs=size))
+    engine = new_engine(model, lambda t, x, u: function(x.copy()), device, "float64", len(rows))
+    sampler = Sampler(model, 0, "rows", "float64", history=rows[:, None])
+    return np.concatenate([part.u[:, 0].copy() for part in engine.recordings(sampler, range(len(rows)))])
 
 
 def plain_mlp(network: Any, *allowed: str) -> bool:
@@ -88,10 +77,10 @@ class Fitter:
     poll: Callable[[], None] = lambda: None
     iteration: int = 0  # at which the next fit starts, so that no two see the same noise
 
-    def network(self, problem: Recursion, network: MLP, points: Array, values: Array) -> Policy:
-        """A fresh network for (u, ∇u), scaled for u to be like `values` on `points`."""
+    def network(self, problem: Recursion, network: MLP, points: Array, values: Array, size: float = 0.0) -> Policy:
+        """A fresh network for (u, ∇u), scaled for u to be like `values` on `points`, or to vary by `size`."""
         policy = new_policy(Model(problem), network, False, generator(self.seed, "weights"))
-        inputs, size = Standardiser.of(points), float(values.std()) or float(abs(values.mean())) or 1.0
+        inputs, size = Standardiser.of(points), size or float(values.std()) or float(abs(values.mean())) or 1.0
         slopes = size * inputs.inverse_scale / (1 if network.with_slopes else math.sqrt(len(inputs)))
         policy = policy.with_outputs(offset=np.append(values.mean(), 0 * slopes), scale=np.append(size, slopes))
         return replace(policy, inputs=inputs, clock=policy.clock * (policy.steps > 1))
