@@ -1,4 +1,4 @@
-"""PDEs with known values, from Huré, Pham & Warin and from Germain, Pham & Warin, and an American put.
+"""PDEs with known values, from Huré, Pham & Warin and from Germain, Pham & Warin, a wave and two options.
 
 sddenet solve --problem examples/pdes.py:Bounded --method dbdp1 --set dim=10
 """
@@ -7,6 +7,7 @@ from dataclasses import dataclass
 
 import numpy as np
 from scipy.integrate import quad
+from scipy.special import ndtr
 
 import sddenet as sd
 
@@ -114,6 +115,58 @@ class MertonWithFactors(sd.PDE):
 
         p, q = coefficients(self.horizon)
         return -np.exp(-self.aversion - np.sum(p * theta**2 / 2 + q * theta) - quad(rate, 0, self.horizon)[0])
+
+
+@dataclass
+class FisherWave(sd.PDE):
+    """A travelling wave of the Fisher-KPP equation. It reaches the start from where few paths go."""
+
+    horizon: float = 5.0
+    steps: int = 40
+    start: float = 10.0
+
+    def diffusion(self, t, x):
+        return np.sqrt(2)
+
+    def driver(self, t, x, y, z):
+        return y * (1 - y)
+
+    def terminal(self, x):
+        return 1 / (1 + np.exp(x / np.sqrt(6))) ** 2
+
+    @property
+    def exact(self):
+        return self.terminal(self.start - 5 * self.horizon / np.sqrt(6))
+
+
+@dataclass
+class Call(sd.PDE):
+    """A Black-Scholes call on the price x. The strike is three standard deviations out of the money."""
+
+    strike: float = 188.0
+    rate: float = 0.05
+    sigma: float = 0.2
+    horizon: float = 1.0
+    steps: int = 50
+    start: float = 100.0
+
+    def drift(self, t, x):
+        return self.rate * x
+
+    def diffusion(self, t, x):
+        return self.sigma * x
+
+    def driver(self, t, x, y, z):
+        return -self.rate * y
+
+    def terminal(self, x):
+        return np.maximum(x - self.strike, 0.0)
+
+    @property
+    def exact(self):
+        deviation, discounted = self.sigma * np.sqrt(self.horizon), self.strike * np.exp(-self.rate * self.horizon)
+        distance = np.log(self.start / discounted) / deviation + deviation / 2
+        return self.start * ndtr(distance) - discounted * ndtr(distance - deviation)
 
 
 @dataclass

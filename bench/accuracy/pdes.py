@@ -22,7 +22,8 @@ DBDP, NONLINEAR = ("dbdp1", "dbdp2"), ("pwg", "multistep")
 FOUR_FACTORS = (1.5, 1.1, 2, 0.8), (0.1, 0.2, 0.3, 0.4), (0.2, 0.15, 0.25, 0.31), (1, 0.8, 1.1, 1.3)
 METHOD = (
     "Error is of the mean value over the seeds, relative to the exact one. Grid is the error of the same recursion "
-    "without networks. CPU seconds is the median of a solve on one thread."
+    "without networks. Estimate is the mean of the solves' own error estimates, and covered counts the seeds whose "
+    "error is within theirs. CPU seconds is the median of a solve on one thread."
 )
 
 
@@ -53,8 +54,8 @@ def _unbounded(dim: int, rule: str | None = None, **grid: float) -> Case:
 
 
 CASES = {
-    "hjb-100": Case(HJB, ["deep-bsde"]),
-    "allen-cahn": Case(AllenCahn100, ["deep-bsde"]),
+    "hjb-100": Case(HJB, ["corrected", "deep-bsde"]),
+    "allen-cahn": Case(AllenCahn100, ["corrected", "deep-bsde"]),
     "hjb-10": Case(partial(HJB, 10), ["deep-bsde", *DBDP]),
     "bounded-1": _bounded(1, horizon=2.0, steps=240),
     "bounded-10": _bounded(10),
@@ -66,6 +67,8 @@ CASES = {
     "one-factor": Case(EXAMPLES["MertonWithFactors"], NONLINEAR),
     "four-factors": Case(partial(EXAMPLES["MertonWithFactors"], *FOUR_FACTORS), NONLINEAR),
     "american-put": Case(EXAMPLES["AmericanPut"], ["dbdp1"]),
+    "fisher-wave": Case(EXAMPLES["FisherWave"], ["corrected", "deep-bsde", "dbdp1"]),
+    "call": Case(EXAMPLES["Call"], ["corrected", "deep-bsde", "dbdp1"]),
     "bounded-10-euler": _bounded(10, "euler"),
     "unbounded-1-euler": _unbounded(1, "euler"),
     "unbounded-8-euler": _unbounded(8, "euler"),
@@ -81,14 +84,17 @@ def _grid_error(case: Case, method: str, rule: str) -> float:
 
 
 def _measure(case: Case, method: str, seeds: int) -> report.Row:
-    errors, seconds = np.zeros(seeds), np.zeros(seeds)
+    errors, estimates, seconds = np.zeros((3, seeds))
     for seed in range(seeds):
         began = time.process_time()
         solution = sd.solve(case.make(), method, rule=case.rule, seed=seed, device="cpu", threads=1, progress=False)
         errors[seed], seconds[seed] = solution.error, time.process_time() - began
+        estimates[seed] = solution.measures()["gap_stderr"]
     return {
         "error_percent": 100 * errors.mean(),
         "spread_percent": 100 * errors.std(ddof=1) if seeds > 1 else np.nan,
+        "estimate_percent": 100 * estimates.mean(),
+        "covered": int(np.sum(abs(errors) <= estimates)),
         "grid_percent": 100 * _grid_error(case, method, solution.settings["rule"]),
         "cpu_seconds": np.median(seconds),
     }

@@ -13,14 +13,14 @@ from sddenet.cli.output import aside, free_name, report_saved
 
 @click.command()
 @options.problem_options(built_in="hjb, allen-cahn, merton")
-@click.option("--method", metavar="NAME", help="deep-bsde, dbdp1, dbdp2, pwg or multistep. Default: the first to fit.")
+@click.option("--method", metavar="NAME", help="corrected (default), deep-bsde, dbdp1, dbdp2, pwg or multistep.")
 @click.option("--hidden", metavar="SIZES", help="The network's widths, such as 32,32.")
 @click.option("--activation", metavar="NAME", help="relu, tanh, sigmoid or groupsort.")
 @options.rule_option
 @click.option("--iterations", type=COUNT, help="In all for deep-bsde (3000), else for each time step (100).")
 @click.option("--batch-size", type=COUNT, help="Default: 128 for deep-bsde, else 256.")
 @click.option("--learning-rate", type=float, help="Adam's peak rate. Default: 0.01.")
-@click.option("--dtype", metavar="TYPE", help="float32 (default) or float64.")
+@click.option("--dtype", metavar="TYPE", help="float32 or float64. Default: float32 if it resolves the problem.")
 @click.option("--seed", type=COUNT, help="Default: 0.")
 @options.device_options
 @options.file_options

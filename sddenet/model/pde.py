@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import math
 from collections.abc import Callable
 from typing import Any
@@ -71,6 +72,11 @@ class Equation:
             raise ValueError(f"start has shape {start.shape}, and must be a number or have ({self.dim},).")
         self.start = np.broadcast_to(start, self.dim)
         self.widening: Array | None = None  # multiplies each coordinate's noise
+
+    def with_steps(self, steps: int) -> Equation:
+        other = copy.copy(self)
+        other.steps, other.h = steps, self.horizon / steps
+        return other
 
     def number(self, name: str, *args: Any) -> Any:
         """The result of one of the methods that give one number."""

@@ -34,14 +34,16 @@ class Solution:
     finished: bool = True
     checkpoint: dict[str, Any] | None = None  # what an unfinished solve needs to go on
     notes: list[str] = field(default_factory=list)
+    error_estimate: float = math.nan  # of |value - u(0, x₀)|, from the time step and the networks; NaN if not known
 
     def attach(self, pde: PDE) -> None:
         self.pde = Equation(pde).pde
 
     def measures(self) -> dict[str, Any]:
         """What a sweep tabulates: the value is its objective, and the error its gap."""
-        known = {"reference": self.problem["exact"], "gap": self.error, "seconds": self.seconds}
-        return {"objective": self.value, "stderr": math.nan, "gap_stderr": math.nan, **known}
+        exact, estimate = self.problem["exact"], self.error_estimate
+        known = {"reference": exact, "gap": self.error, "gap_stderr": estimate / abs(exact) if exact else math.nan}
+        return {"objective": self.value, "stderr": estimate, "seconds": self.seconds, **known}
 
     def network_at(self, t: float, x: Any) -> tuple[Feedforward, Array]:
         """The network for time t, and x as an array of points."""
@@ -98,14 +100,22 @@ class Solution:
         if not self.finished:
             return [("value", "not known, as the solve is unfinished")]
         rows = [("value", f"{self.value:.7g}")]
+        if not math.isnan(self.error_estimate):
+            share = f", or {100 * self.error_estimate / abs(self.value):.2g} %" if self.value else ""
+            rows.append(("error estimate", f"{self.error_estimate:.2g}{share}"))
         if self.error is not None:
             rows.append(("exact value", f"{self.problem['exact']:.7g}, an error of {100 * self.error:+.3f} %"))
         rows.append(("largest residual", f"{self.residuals.max():.3g}"))
-        return [*rows, ("method", f"{self.settings['method']}, in {self.seconds:.1f} s")]
+        rows.append(("method", f"{self.settings['method']}, in {self.seconds:.1f} s"))
+        return rows + [("note", note) for note in self.notes]
 
     def summary(self) -> dict[str, Any]:
         """Plain values, for JSON."""
         facts = {"value": self.value, "exact": self.problem["exact"], "error": self.error, "finished": self.finished}
+        facts |= {
+            "error_estimate": None if math.isnan(self.error_estimate) else self.error_estimate,
+            "notes": self.notes,
+        }
         return facts | {"residual": float(self.residuals.max(initial=0)), "seconds": self.seconds, **self.settings}
 
     def __repr__(self) -> str:

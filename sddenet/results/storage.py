@@ -25,7 +25,7 @@ _KEYS = {  # that readers rely on
     "problem": "name built_in parameters maximize state_names control_names fingerprint",
     "settings": "seed batch_size dtype risk preset iterations learning_rate network test_paths device half_step",
 }
-_SOLUTION_DOCUMENTS = ("problem", "settings", "versions")
+_SOLUTION_FACTS = ("value", "error_estimate", "seconds", "finished")
 _SOLUTION_NETWORKS = {network.kind: network for network in (MLP, SlopedMLP)}
 _SAMPLE_AXES = {
     "t": ("time",),
@@ -89,8 +89,8 @@ def read_result(group: h5py.Group) -> Result:
 
 def write_solution(group: h5py.Group, solution: Solution) -> None:
     """The networks differ only in their weights."""
-    hdf5.put_attributes(group, {"value": solution.value, "seconds": solution.seconds, "finished": solution.finished})
-    for name in _SOLUTION_DOCUMENTS:
+    hdf5.put_attributes(group, {name: getattr(solution, name) for name in _SOLUTION_FACTS})
+    for name in _DOCUMENTS:
         hdf5.put_json(group, name, getattr(solution, name))
     write_policy(group.create_group("network"), solution.networks[0])
     stacked = np.stack([network.flat_weights() for network in solution.networks])
@@ -103,11 +103,11 @@ def write_solution(group: h5py.Group, solution: Solution) -> None:
 def read_solution(group: h5py.Group) -> Solution:
     first, facts = read_policy(group["network"], _SOLUTION_NETWORKS), hdf5.get_attributes(group)
     networks = [first.with_weights(weights) for weights in group["weights"][()]]
-    documents = {name: hdf5.get_json(group, name) for name in _SOLUTION_DOCUMENTS}
+    documents = {name: hdf5.get_json(group, name) for name in _DOCUMENTS if name != "notes" or name in group}
     checkpoint = read_checkpoint(group["checkpoint"], _SOLUTION_NETWORKS) if "checkpoint" in group else None
     return Solution(
-        facts["value"], networks, group["residuals"][()], **documents, seconds=facts["seconds"],
-        finished=facts.get("finished", True), checkpoint=checkpoint,
+        networks=networks, residuals=group["residuals"][()], checkpoint=checkpoint, **documents,
+        **{name: facts[name] for name in _SOLUTION_FACTS if name in facts},
     )  # fmt: skip
 
 

@@ -10,6 +10,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 from click.testing import CliRunner
+from scipy.special import exp1
 
 import sddenet as sd
 from bench.accuracy.pde_grid import scheme_value
@@ -62,10 +63,19 @@ class HeatByHamiltonian(Heat):
 
 def test_the_known_values():
     assert [HJB(dim).exact for dim in (1, 10, 100)] == pytest.approx([-0.087354, 2.157022, 4.590162], abs=1e-6)
+    assert HJB(2, 1e6).exact == pytest.approx(-math.log(math.exp(0.25e-6) * exp1(0.25e-6) / 2e6), rel=1e-9)
+    assert EXAMPLES["FisherWave"]().exact == pytest.approx(0.271476, abs=1e-6)
+    assert EXAMPLES["Call"](strike=100.0).exact == pytest.approx(10.450584, abs=1e-6)
     assert Merton().exact == pytest.approx(-0.506617, abs=1e-6)
     assert EXAMPLES["MertonWithFactors"]().exact == pytest.approx(-0.501568, abs=1e-6)
     assert EXAMPLES["Bounded"](10).exact == pytest.approx(-1.383395, abs=1e-6)
     assert EXAMPLES["Unbounded"](8).exact == pytest.approx(1.160317, abs=1e-6)
+
+
+@pytest.mark.parametrize(("dim", "horizon"), [(1000, 10), (100, 100), (900, 100)])
+def test_the_known_value_of_a_wide_hjb(dim, horizon):
+    squares = 2 * horizon * np.random.default_rng(0).chisquare(dim, 10**6)
+    assert HJB(dim, horizon).exact == pytest.approx(-np.log(np.mean(2 / (1 + squares))), abs=5e-4)
 
 
 @pytest.mark.parametrize("method", ["deep-bsde", "dbdp1", "dbdp2", "pwg", "multistep"])
@@ -90,7 +100,7 @@ def test_the_hessian_enters_a_hamiltonian(method):
 @pytest.mark.slow
 def test_deep_bsde_has_the_nonlinear_term():
     pde = HJB(100)  # without it, the value is 0.22% higher
-    assert solve(pde).value == pytest.approx(pde.exact, rel=1e-3)
+    assert solve(pde, "deep-bsde").value == pytest.approx(pde.exact, rel=1e-3)
 
 
 def test_merton():
@@ -269,6 +279,8 @@ def test_the_command_saves_and_plots(tmp_path, monkeypatch):
         sd.solve(EXAMPLES["Unbounded"](steps=3), "dbdp2", rule="euler", iterations=20, device="cpu"),
     )
     loaded = sd.load(summary["file"])
+    assert summary["error_estimate"] == loaded.error_estimate == direct.measures()["stderr"] > abs(direct.error) / 2
+    assert "error estimate" in str(loaded)
     assert summary["value"] == loaded.value == direct.value == loaded.u(0, 0.5)
     np.testing.assert_array_equal(loaded.gradient(1 / 3, [0.1, 0.7]), direct.gradient(1 / 3, [0.1, 0.7]))
     assert CliRunner().invoke(main, ["plot", summary["file"]]).exit_code == 0
@@ -280,6 +292,7 @@ def test_the_first_format_of_a_solution_opens():
     solution = sd.load((Path(__file__).parents[1] / "data") / "solution-v1.h5")
     assert solution.u(0, 0.5) == pytest.approx(solution.value, rel=1e-12)
     assert (len(solution.networks), solution.settings["method"]) == (3, "dbdp2")
+    assert solution.summary()["error_estimate"] is None
 
 
 class Misspelt(Heat):

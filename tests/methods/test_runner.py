@@ -22,9 +22,10 @@ RUNS = {
     "hybrid": (partial(sd.train, Tracking(steps=4)), {"method": "hybrid", "iterations": 6, "test_paths": 64}),
     "deep-bsde": (partial(sd.solve, HJB(2, steps=3)), {"method": "deep-bsde", "iterations": 450}),
     "dbdp2": (partial(sd.solve, HJB(2, steps=3)), {"method": "dbdp2", "iterations": 4}),
+    "corrected": (partial(sd.solve, HJB(2, steps=3)), {"iterations": 4}),
     "multistep": (partial(sd.solve, Merton(steps=3)), {"method": "multistep", "iterations": 4}),
 }
-SLOW = [pytest.param(name, marks=pytest.mark.slow) for name in ("dbdp2", "multistep")]
+SLOW = [pytest.param(name, marks=pytest.mark.slow) for name in ("dbdp2", "corrected", "multistep")]
 each_method = pytest.mark.parametrize("name", ["hybrid", "deep-bsde", *SLOW])
 
 
@@ -38,7 +39,7 @@ def assert_same(outcome, expected):
     assert outcome.notes == expected.notes
     assert_array_equal(outcome.residuals, expected.residuals)
     if isinstance(expected, sd.Solution):
-        assert outcome.value == expected.value
+        assert (outcome.value, outcome.error_estimate) == (expected.value, expected.error_estimate)
         assert_array_equal(*([n.flat_weights() for n in one.networks] for one in (outcome, expected)))
     else:
         assert (outcome.test, outcome.guide, outcome.iterations) == (expected.test, expected.guide, expected.iterations)

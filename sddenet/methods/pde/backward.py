@@ -1,6 +1,7 @@
 """The backward schemes: one network for each step, fitted from the horizon back, each starting from the last.
 
     dbdp1, dbdp2  The target is the next step's network. In dbdp2, the gradient G is U's own.
+    corrected     As dbdp1. The solve's audit then corrects the value.
     pwg           As dbdp1. The Hessian is the Jacobian of the next network's G.
     multistep     As pwg, but U's target also has the residuals of all later steps along the point's path.
                   In the mean, that is the terminal condition carried back, so errors of fit do not add up.
@@ -27,13 +28,14 @@ from sddenet.policies.policy import Policy
 from sddenet.support.checks import Array
 
 from .losses import Step, softened, terminal_parts
-from .probing import align_first_layer
+from .probing import align_first_layer, value_size
 from .scheme import SolveState
 
 FIRST_FIT = 60  # times the iterations of the later fits, which start warm
 SETTLING = 20  # the j-th fit after it is longer by SETTLING / j, to grow what the terminal condition lacks
 LATER_RATE = 0.2  # of the first fit's
 TERMINAL_SCALE = 1e-3  # of the terminal condition's spread: the error at which its loss softens
+HEADROOM = 1e8  # times the smallest number: the least scale that a loss can be divided by
 SLOPE_WEIGHT = 4.0  # of the odd part, which is of order √h, and would otherwise leave G behind
 
 
@@ -50,6 +52,7 @@ class Backward:
             paths,
             equation.dim,
         )
+        self.size = value_size(equation, paths)
         later = (round(iterations * (1 + SETTLING / j)) for j in range(1, equation.steps + 1))
         self.lengths = [FIRST_FIT * iterations, *later]
         self.carried = np.zeros(len(paths.x)) if method == "multistep" else None  # each path's residuals, summed
@@ -57,16 +60,16 @@ class Backward:
         self.weight = 1.0 if (method, quadrature) == ("dbdp2", "euler") else SLOPE_WEIGHT
 
     def _loss(self, even: Any, odd: Any, scale: float) -> Any:
-        return softened(even**2 + self.weight * odd**2, scale)
+        return softened(even**2 + self.weight * odd**2, max(scale, HEADROOM * float(np.finfo(self.fitter.dtype).tiny)))
 
     def terminal_problem(self) -> OneStep:
-        scale = (TERMINAL_SCALE * float(self.paths.objective.std() or 1.0)) ** 2
+        scale = (TERMINAL_SCALE * self.size) ** 2
         points = np.ascontiguousarray(self.paths.x[:, -1])
         return OneStep(points, self.dim, lambda *given: self._loss(*terminal_parts(self.equation, *given), scale))
 
     def first_network(self, network: MLP) -> Policy:
         points = np.ascontiguousarray(self.paths.x[:, -1])
-        policy = self.fitter.network(self.terminal_problem(), network, points, self.paths.objective)
+        policy = self.fitter.network(self.terminal_problem(), network, points, self.paths.objective, self.size)
         align_first_layer(self.equation, policy, points[::2])  # the paths come in mirrored pairs
         return policy
 

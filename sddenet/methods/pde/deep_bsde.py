@@ -19,6 +19,7 @@ from sddenet.policies.networks import MLP
 from sddenet.policies.policy import Policy
 from sddenet.support.checks import Array
 
+from .probing import value_size
 from .scheme import SolveState
 
 
@@ -56,9 +57,10 @@ class DeepBsde:
 
     def __init__(self, equation: Equation, fitter: Fitter, paths: Simulation, iterations: int) -> None:
         self.problem, self.fitter, self.paths, self.lengths = Shooting(equation), fitter, paths, [iterations]
+        self.size = value_size(equation, paths)
 
     def first_network(self, network: MLP) -> Policy:
-        return self.fitter.network(self.problem, network, self.paths.x[:, -1], self.paths.objective)
+        return self.fitter.network(self.problem, network, self.paths.x[:, -1], self.paths.objective, self.size)
 
     def fit(self, state: SolveState, later: Policy, peak: float, earlier: Optimiser | None) -> Fit:
         return Fit(self.fitter, self.problem, later, self.lengths[0], peak, "the rollout")

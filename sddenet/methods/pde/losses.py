@@ -26,7 +26,7 @@ PROBE = 0.1  # of a step's shock: the length of a finite difference
 
 def softened(square: Any, scale: float) -> Any:
     """`square` while it is below `scale`, and growing as its root beyond: a smooth Huber loss."""
-    return 2 * square / (1 + np.sqrt(1 + square / max(scale, 1e-30)))
+    return 2 * square / (1 + np.sqrt(1 + square / scale))
 
 
 def terminal_parts(equation: Equation, x: Any, outputs: Any, noise: Any) -> tuple[Any, Any]:
@@ -37,18 +37,24 @@ def terminal_parts(equation: Equation, x: Any, outputs: Any, noise: Any) -> tupl
 
 
 class Step:
-    """Step k, given the `later` network of step k + 1."""
+    """Step k, given the `later` network of step k + 1, where the obstacle counts if it `may_stop`."""
 
-    def __init__(self, equation: Equation, quadrature: str, k: int, later: Feedforward) -> None:
+    def __init__(self, equation: Equation, quadrature: str, k: int, later: Feedforward, may_stop: bool = True) -> None:
         self.equation, self.later, self.t, self.last = equation, later, k * equation.h, k + 1 == equation.steps
+        self.may_stop = may_stop and equation.pde.obstacle is not None
         # The driver need not exist at the horizon, and one Euler step keeps the second order.
         self.theta = 0.5 if quadrature == "trapezoid" and not self.last else 0.0
+
+    def move(self, x: Any, noise: Any) -> tuple[Any, Any]:
+        """m and s."""
+        equation, h = self.equation, self.equation.h
+        return x + h * equation.drift(self.t, x), equation.sigma_times(self.t, x, noise * math.sqrt(h))
 
     def _ahead(self, point: Any) -> tuple[Any, Any]:
         """U' and θhF'."""
         equation, t = self.equation, self.t + self.equation.h
         u, gradient = (equation.number("terminal", point), None) if self.last else self.later.value_and_gradient(point)
-        if equation.pde.obstacle is not None:
+        if self.may_stop:
             u = np.maximum(u, equation.number("obstacle", t, point))
         return u, self.theta * equation.h * equation.generator(t, point, u, gradient) if self.theta else 0.0
 
@@ -60,7 +66,7 @@ class Step:
             return equation.sigma_times(self.t, x, self.later.gradient(point), transposed=True)
 
         z = z_at(middle)
-        axis = z / np.sqrt(z @ z + 1e-30)
+        axis = z / np.sqrt(z @ z + (z @ z == 0))
         row = (z_at(middle + equation.sigma_times(self.t, x, axis * (PROBE * root))) - z) * (root / PROBE)
         along = axis @ noise
         return 2 * along * (row @ noise) - (row @ axis) * (along**2 + 1)
@@ -68,7 +74,7 @@ class Step:
     def parts(self, x: Any, u: Any, gradient: Any, noise: Any) -> tuple[Any, Any]:
         """The even and the odd part, for standard normal `noise`."""
         equation, t, h = self.equation, self.t, self.equation.h
-        middle, shock = x + h * equation.drift(t, x), equation.sigma_times(t, x, noise * math.sqrt(h))
+        middle, shock = self.move(x, noise)
         if equation.pde.hamiltonian is None:
             # Next to a jump in the terminal condition, the estimate would add noise.
             hessian, bend = None, 0.0 if self.last else self._bend_along_gradient(x, middle, noise)

@@ -21,18 +21,24 @@ from sddenet.results import provenance
 from sddenet.results.solution import Solution
 from sddenet.support import checks, limits
 
+from .audit import Audit, Verdict
 from .backward import Backward
 from .deep_bsde import DeepBsde
-from .paths import training_paths
+from .paths import training_paths, with_rare_paths
+from .precision import resolving_dtype
 from .scheme import Scheme, SolveState
 
 QUADRATURES = ("trapezoid", "euler")
-METHODS = ("deep-bsde", "dbdp1", "dbdp2", "pwg", "multistep")
+METHODS = ("corrected", "deep-bsde", "dbdp1", "dbdp2", "pwg", "multistep")
 ASKED = ("method", "rule", "iterations", "batch_size", "learning_rate", "seed", "dtype")
-SHOOTING_DEFAULTS = {"iterations": 3000, "batch_size": 128, "learning_rate": 0.01, "seed": 0, "dtype": "float32"}
+SHOOTING_DEFAULTS = {"iterations": 3000, "batch_size": 128, "learning_rate": 0.01, "seed": 0}
 BACKWARD_DEFAULTS = SHOOTING_DEFAULTS | {"iterations": 100, "batch_size": 256}
 SHOOTING_PATHS, BACKWARD_PATHS = 1024, 2**14  # of the diffusion: for scaling alone, and to draw points from
 STRIDE = 100  # iterations between two points of the curve
+NOT_FINITE = (
+    "the equation is not finite on some fresh paths. "
+    "Keep logs, roots and divisions in range with np.maximum, or use more steps."
+)
 
 
 def _able(pde: PDE) -> tuple[list[str], str]:
@@ -40,7 +46,7 @@ def _able(pde: PDE) -> tuple[list[str], str]:
     stops = getattr(pde, "obstacle", None) is not None
     if getattr(pde, "hamiltonian", None) is not None:
         return ["pwg"] if stops else ["pwg", "multistep"], "a Hessian"
-    return list(METHODS[1:-1] if stops else METHODS), "an obstacle"
+    return [name for name in METHODS if not (stops and name in ("deep-bsde", "multistep"))], "an obstacle"
 
 
 def _checked_method(equation: Equation, method: str | None) -> str:
@@ -58,9 +64,9 @@ def _checked_quadrature(equation: Equation, method: str, rule: str | None) -> st
     return rule
 
 
-def default_network(pde: PDE, method: str | None) -> MLP:
+def default_network(method: str) -> MLP:
     """The backward schemes differentiate their networks, and so need smooth ones."""
-    return MLP(activation="relu" if (method or _able(pde)[0][0]) == "deep-bsde" else "tanh")
+    return MLP(activation="relu" if method == "deep-bsde" else "tanh")
 
 
 def _resolved_network(equation: Equation, network: Any) -> MLP:
@@ -68,6 +74,13 @@ def _resolved_network(equation: Equation, network: Any) -> MLP:
         raise ValueError("A PDE needs an sd.MLP with hidden layers. Only hidden, activation and lipschitz may be set.")
     units = max(equation.dim + 10 + equation.dim % 2, 32)
     return cast(MLP, replace(network, hidden=network.hidden or (units, units), window=0.0))
+
+
+def _raised(policy: Policy, change: float) -> Policy:
+    """With `change` added to u, through its bias."""
+    weights = policy.flat_weights()
+    policy.layout.output_column(weights, policy.layout.one)[0] += change / policy.outputs.scale[0]
+    return policy.with_weights(weights)
 
 
 class Solve(Method[Solution]):
@@ -80,7 +93,7 @@ class Solve(Method[Solution]):
         self.small = method != "deep-bsde"
         defaults = BACKWARD_DEFAULTS if self.small else SHOOTING_DEFAULTS
         asked |= {name: value for name, value in defaults.items() if asked[name] is None}
-        default = MLP(**saved.networks[0].network.chosen()) if saved else default_network(pde, method)
+        default = MLP(**saved.networks[0].network.chosen()) if saved else default_network(method)
         plain = _resolved_network(self.equation, as_network(network, default))
         self.network = SlopedMLP(**plain.chosen()) if method == "dbdp2" else plain
         self.settings = {
@@ -90,18 +103,22 @@ class Solve(Method[Solution]):
             "learning_rate": checks.number("learning_rate", asked["learning_rate"], 0, strict=True),
             "seed": checks.whole("seed", asked["seed"], 0),
             "rule": _checked_quadrature(self.equation, method, asked["rule"]),
-            "dtype": dtype_name(asked["dtype"]),
+            "dtype": None if asked["dtype"] is None else dtype_name(asked["dtype"]),  # `describe` settles it
             "network": plain.settings(),
         }
 
     def describe(self, device: Device) -> dict[str, Any]:
-        return provenance.describe_pde(self.equation)
+        described = provenance.describe_pde(self.equation)
+        self.settings["dtype"] = resolving_dtype(self.equation, self.settings["dtype"], device)
+        return described
 
     def _new_scheme(self) -> Scheme:
         equation, settings, fitter = self.equation, self.settings, self.fitter
         if settings["method"] == "deep-bsde":
             return DeepBsde(equation, fitter, training_paths(equation, SHOOTING_PATHS, fitter), settings["iterations"])
         paths = training_paths(equation, BACKWARD_PATHS, fitter)
+        if settings["method"] != "multistep":  # which follows each path onwards, and so needs them as they come
+            paths = with_rare_paths(equation, paths, fitter)
         if equation.widening is not None:
             settings["widening"] = equation.widening.tolist()
         return Backward(equation, settings["method"], settings["rule"], fitter, paths, settings["iterations"])
@@ -116,7 +133,7 @@ class Solve(Method[Solution]):
         )
         self.current = restored(SolveState, checkpoint) if checkpoint else SolveState(carried=self.scheme.carried)
         self.fit = self._next_fit(self.current, None)
-        self.last: SolveState | None = None
+        self.last: tuple[SolveState, Verdict | str] | None = None
         if checkpoint:
             self.fit.stepper.restore(checkpoint["stepper"])
             self.fit.done = checkpoint["done"]
@@ -140,9 +157,26 @@ class Solve(Method[Solution]):
         ended = SolveState((*state.weights, policy.flat_weights()), (*state.losses, loss), carried)
         if len(ended.losses) < len(self.scheme.lengths):
             self.current, self.fit = ended, self._next_fit(ended, fit.stepper.optimiser)
-        else:  # a checkpoint keeps the state before this, which costs next to nothing to redo
-            self.last = ended
+        else:  # a checkpoint keeps the state before this, so an audit that is cut short starts again
+            fit.what = "the error estimate"
+            self.last = ended, self._audited(ended)
         return None
+
+    def _networks(self, state: SolveState) -> list[Policy]:
+        """In order of time."""
+        return [self.fit.stepper.policy.with_weights(weights) for weights in state.weights[::-1]]
+
+    def _audited(self, state: SolveState) -> Verdict | str:
+        """The verdict, or the reason why there is none."""
+        mismatch = math.sqrt(state.losses[0]) if self.settings["method"] == "deep-bsde" else None
+        audit = Audit(self.equation, self._networks(state), mismatch, self.fitter)
+        try:
+            verdict = audit.precise_verdict() if self.settings["method"] == "corrected" else audit.verdict()
+        except (ValueError, TypeError) as error:
+            if not hasattr(error, "blamed"):
+                raise
+            return f"the equation must hold between the times of the grid too. {error}"
+        return verdict if np.isfinite(verdict).all() else NOT_FINITE
 
     @property
     def done(self) -> bool:
@@ -162,9 +196,18 @@ class Solve(Method[Solution]):
         """The networks go in order of time, without that of the terminal condition."""
         if self.last is None:
             return
-        steps, start, obstacle = self.equation.steps, self.equation.start, self.problem.obstacle
-        outcome.networks = [outcome.networks[0].with_weights(weights) for weights in self.last.weights[::-1][:steps]]
-        outcome.residuals = np.sqrt(self.last.losses[::-1][:steps])
+        (state, verdict), obstacle = self.last, self.problem.obstacle
+        steps, start = self.equation.steps, self.equation.start
+        outcome.networks, outcome.residuals = self._networks(state)[:steps], np.sqrt(state.losses[::-1][:steps])
         outcome.value = float(Feedforward(outcome.networks[0]).value(start))
+        if isinstance(verdict, str):
+            outcome.notes.append(f"The value is unchecked, and has no error estimate: {verdict}")
+        else:
+            if self.settings["method"] == "corrected":
+                first = outcome.networks[0] = _raised(
+                    outcome.networks[0], verdict.corrected(outcome.value) - outcome.value
+                )
+                outcome.value = float(Feedforward(first).value(start))
+            outcome.error_estimate = verdict.error_of(outcome.value)
         if obstacle is not None:
             outcome.value = max(outcome.value, float(np.sum(obstacle(0.0, start))))

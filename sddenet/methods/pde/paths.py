@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import dataclasses
 import functools
 from typing import Any
 
@@ -13,14 +14,17 @@ from sddenet.evaluation.scoring import Simulation, trajectories
 from sddenet.methods.fitting import Fitter
 from sddenet.model.pde import Equation
 from sddenet.model.problem import Problem
-from sddenet.model.sampling import Sampler
+from sddenet.model.sampling import Sampler, generator
 from sddenet.model.traced import Model
 from sddenet.policies.policy import constant_policy
+from sddenet.support.checks import Array
 from sddenet.support.errors import DivergenceError
 
 from .probing import widening
 
 POOL_VALUES, FEWEST_PATHS = 2**26, 256
+RARE = 50.0  # the kurtosis of the terminal condition beyond which a few paths hold most of its variation
+SEARCH = 8  # times as many paths are then drawn, to choose from
 
 
 class Forward(Problem):
@@ -66,3 +70,22 @@ def training_paths(equation: Equation, paths: int, fitter: Fitter) -> Simulation
             return draw(paths)
         equation.widening = None
     return draw(paths)
+
+
+def with_rare_paths(equation: Equation, paths: Simulation, fitter: Fitter) -> Simulation:
+    """The `paths`, or if few of them end where the terminal condition varies, as many of which half do.
+
+    A fit to the next step's network is right for any choice of points, and accurate only where they are many.
+    """
+
+    def distances(values: Array) -> Array:
+        return np.asarray(abs(values.astype(float) - np.median(values)))
+
+    far = distances(paths.objective)
+    if far.any() and np.mean((far / far.max()) ** 4) < RARE * np.mean((far / far.max()) ** 2) ** 2:
+        return paths
+    many = forward_paths(equation, SEARCH * len(far), fitter.seed, fitter.device, fitter.dtype)
+    if not (far := distances(many.objective)).any():
+        return paths
+    chosen = generator(fitter.seed, "rare").choice(len(far), len(paths.x), p=(1 / len(far) + far / far.sum()) / 2)
+    return dataclasses.replace(many, **{name: rows[chosen] for name, rows in vars(many).items() if name != "t"})

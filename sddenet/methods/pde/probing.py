@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from sddenet.evaluation.scoring import Simulation
 from sddenet.model.pde import Equation
 from sddenet.policies.policy import Policy
 from sddenet.support.checks import Array
@@ -15,6 +16,7 @@ from sddenet.support.checks import Array
 STEP = 0.01  # of a coordinate's standard deviation
 PROBES = 32
 WIDEST = 2.0
+DWARFING = 30.0  # times the terminal condition's spread: more than a network can grow by
 
 
 def _slopes(function: Callable[[Array], Any], steps: Array, x: Array) -> Array:
@@ -25,6 +27,29 @@ def _slopes(function: Callable[[Array], Any], steps: Array, x: Array) -> Array:
 
 def _terminal_gradient(equation: Equation, steps: Array, x: Array) -> Array:
     return _slopes(lambda point: np.sum(equation.pde.terminal(point)), steps, x)
+
+
+def _probes(equation: Equation, paths: Array) -> list[tuple[float, Array]]:
+    """Times spread over the grid, each with a point of another path."""
+    times = np.arange(PROBES) * equation.steps // PROBES
+    return [(k * equation.h, path[k].astype(float)) for k, path in zip(times, paths[::2], strict=False)]
+
+
+def _gain(equation: Equation, t: float, x: Array) -> float:
+    """What the equation or the obstacle would add to a flat terminal condition over the horizon."""
+    u, flat = float(equation.number("terminal", x).value), np.zeros(equation.dim)
+    hessian = None if equation.pde.hamiltonian is None else np.diag(flat)
+    pushed = equation.horizon * abs(equation.generator(t, x, u, flat, hessian).value)
+    return float(pushed if equation.pde.obstacle is None else max(pushed, equation.number("obstacle", t, x).value - u))
+
+
+def value_size(equation: Equation, paths: Simulation) -> float:
+    """How much u varies: as the terminal condition does, unless the rest of the equation dwarfs that."""
+    spread = float(paths.objective.std()) if np.ptp(paths.objective) else 0.0
+    with np.errstate(all="ignore"):
+        gains = np.array([_gain(equation, t, x) for t, x in _probes(equation, paths.x)])
+    gain = float(np.where(np.isfinite(gains), gains, 0.0).mean())
+    return gain if gain > DWARFING * spread else spread or float(abs(paths.objective[0])) or 1.0
 
 
 def align_first_layer(equation: Equation, policy: Policy, points: Array) -> None:
@@ -63,10 +88,7 @@ def widening(equation: Equation, paths: Array) -> Array:
     If the paths spread more slowly than that, errors of fit flow in from where there are no points, and grow.
     """
     deviation = paths[:, -1].std(axis=0, dtype=float)
-    steps, times = STEP * np.where(deviation > 0, deviation, 1.0), np.arange(PROBES) * equation.steps // PROBES
+    steps = STEP * np.where(deviation > 0, deviation, 1.0)
     with np.errstate(all="ignore"):
-        ratios = [
-            _variance_ratios(equation, k * equation.h, path[k].astype(float), steps)
-            for k, path in zip(times, paths[::2], strict=False)
-        ]
+        ratios = [_variance_ratios(equation, t, x, steps) for t, x in _probes(equation, paths)]
     return np.sqrt(np.clip(np.median(np.nan_to_num(ratios), axis=0), 1.0, WIDEST**2))
