@@ -24,8 +24,8 @@ from .losses import Step
 
 NUDGE = 1e-5  # of the size of u: the length of a finite difference
 RIDGE = 1e-9  # of each variance, so that a singular diffusion can be inverted
-# The size of a step's terms in e², if U is off by a given amount, and its slope by as much over the horizon.
-Curvature = Callable[[Any], Any]
+# The size of a step's terms in e², from the even and the odd part of its residual, which show how far U is off.
+Curvature = Callable[[Any, Any], Any]
 
 
 class Local(NamedTuple):
@@ -88,9 +88,10 @@ class Linearised:
             tilt = tilt - h**0.5 * (equation.drift(t, x) @ first)
             bent = change(2, second * (nudge / h)) * (h / nudge) - equation.curvature(t, x, second) / 2
 
-        def curvature(miss: Any) -> Any:
-            across = given[1] * (miss / (np.sqrt(equation.horizon * (z @ z)) + nudge))
-            return h / 2 * sum(abs(change(index, by) + change(index, -by)) for index, by in enumerate([miss, across]))
+        def curvature(even: Any, odd: Any) -> Any:
+            errors = [even * equation.steps**0.5, given[1] * (odd / (np.sqrt(h * (z @ z)) + nudge))]
+            errors += [] if second is None else [second * (even / h)]
+            return h / 2 * sum(abs(change(index, by) + change(index, -by)) for index, by in enumerate(errors))
 
         return growth, tilt, bent, curvature
 
@@ -103,9 +104,10 @@ class Linearised:
         (middle, shock), z = step.move(x, noise), equation.sigma_times(t, x, gradient, transposed=True)
         growth, tilt, bent, curvature = self._slopes(x, u, gradient, z, noises)
         even, odd = (0.0, 0.0) if shot and not step.last else step.parts(x, u, gradient, noise)
+        parts = (even, odd) if self.mismatch is None else [self.mismatch / math.sqrt(equation.steps)] * 2
         local = Local(
             defect=(even * (1 + bent) + odd * tilt) * np.exp((1 - step.theta) * growth),
-            neglected=curvature(self.mismatch if shot else odd * math.sqrt(equation.steps)),
+            neglected=curvature(*parts),
             growth=growth,
             tilt=tilt,
             bent=bent,
