@@ -54,8 +54,8 @@ def _unbounded(dim: int, rule: str | None = None, **grid: float) -> Case:
 
 
 CASES = {
-    "hjb-100": Case(HJB, ["corrected", "deep-bsde"]),
-    "allen-cahn": Case(AllenCahn100, ["corrected", "deep-bsde"]),
+    "hjb-100": Case(HJB, ["deep-bsde"]),
+    "allen-cahn": Case(AllenCahn100, ["deep-bsde"]),
     "hjb-10": Case(partial(HJB, 10), ["deep-bsde", *DBDP]),
     "bounded-1": _bounded(1, horizon=2.0, steps=240),
     "bounded-10": _bounded(10),

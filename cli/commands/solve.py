@@ -13,7 +13,9 @@ from sddenet.cli.output import aside, free_name, report_saved
 
 @click.command()
 @options.problem_options(built_in="hjb, allen-cahn, merton")
-@click.option("--method", metavar="NAME", help="corrected (default), deep-bsde, dbdp1, dbdp2, pwg or multistep.")
+@click.option(
+    "--method", metavar="NAME", help="corrected, deep-bsde, dbdp1, dbdp2, pwg or multistep. Default: by the equation."
+)
 @click.option("--hidden", metavar="SIZES", help="The network's widths, such as 32,32.")
 @click.option("--activation", metavar="NAME", help="relu, tanh, sigmoid or groupsort.")
 @options.rule_option

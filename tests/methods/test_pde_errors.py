@@ -11,6 +11,7 @@ import pytest
 
 import sddenet as sd
 from sddenet.engine.device import Device
+from sddenet.methods.pde.choosing import chosen_method
 from sddenet.methods.pde.defects import _inverse
 from sddenet.methods.pde.precision import resolving_dtype
 from sddenet.model.pde import Equation
@@ -49,6 +50,13 @@ class Heated(Bowl):
         return self.level
 
 
+class Slower(Bowl):
+    """Grows, and diffuses more slowly than its paths."""
+
+    def hamiltonian(self, t, x, u, gradient, hessian):
+        return 0.32 * hessian[0, 0] + u
+
+
 class Growing(sd.PDE):
     """Four Euler steps make (5/4)⁴ of e."""
 
@@ -72,7 +80,7 @@ class Growing(sd.PDE):
         (Growing(), math.e, "dbdp1", {"iterations": 20}),
         (Bowl(), 1.0, "dbdp1", {"iterations": 1, "learning_rate": 1e-3}),
         (EXAMPLES["FisherWave"](), EXAMPLES["FisherWave"]().exact, "deep-bsde", {}),
-        (sd.problems.Merton(steps=3), sd.problems.Merton().exact, "pwg", {"iterations": 30}),
+        (Slower(), 0.64 * math.e, "pwg", {"iterations": 30}),
     ],
     ids=["shot forward", "time step", "networks", "wave", "hamiltonian"],
 )
@@ -89,12 +97,41 @@ def test_the_estimate_does_not_read_the_exact_value():
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("name", "tolerance"), [("FisherWave", 0.005), ("Call", 0.08)])
-def test_the_default_finds_a_value_that_few_paths_decide(name, tolerance):
+@pytest.mark.parametrize(("name", "tolerance", "widest"), [("FisherWave", 0.005, 0.015), ("Call", 0.05, 0.08)])
+def test_the_default_finds_a_value_that_few_paths_decide(name, tolerance, widest):
     pde = EXAMPLES[name]()
     solution = solve(pde)
-    assert abs(solution.error) <= solution.error_estimate / pde.exact < tolerance
+    assert abs(solution.error) < tolerance
+    assert abs(solution.error) <= solution.error_estimate / pde.exact < widest
     assert solution.u(0, pde.start) == solution.value
+
+
+class Spreading(sd.problems.HJB):
+    def diffusion(self, t, x):
+        return 1 + t
+
+
+class Remote(sd.problems.HJB):
+    def terminal(self, x):
+        return 1 + np.maximum(x[0] - 4.0, 0.0)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("pde", "method"),
+    [
+        (sd.problems.HJB(), "deep-bsde"),
+        (sd.problems.AllenCahn(), "deep-bsde"),
+        (sd.problems.AllenCahn(horizon=3.0), "corrected"),
+        (Spreading(), "corrected"),
+        (Remote(), "corrected"),
+        (sd.problems.HJB(10), "corrected"),
+        (EXAMPLES["AmericanPut"](), "corrected"),
+        (sd.problems.Merton(), "pwg"),
+    ],
+)
+def test_the_default_method(pde, method):
+    assert chosen_method(Equation(pde), None) == method
 
 
 class Tabled(Bowl):

@@ -100,7 +100,7 @@ def test_the_hessian_enters_a_hamiltonian(method):
 @pytest.mark.slow
 def test_deep_bsde_has_the_nonlinear_term():
     pde = HJB(100)  # without it, the value is 0.22% higher
-    assert solve(pde, "deep-bsde").value == pytest.approx(pde.exact, rel=1e-3)
+    assert solve(pde).value == pytest.approx(pde.exact, rel=1e-3)
 
 
 def test_merton():

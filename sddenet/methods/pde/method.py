@@ -23,13 +23,13 @@ from sddenet.support import checks, limits
 
 from .audit import Audit, Verdict
 from .backward import Backward
+from .choosing import chosen_method
 from .deep_bsde import DeepBsde
 from .paths import training_paths, with_rare_paths
 from .precision import resolving_dtype
 from .scheme import Scheme, SolveState
 
 QUADRATURES = ("trapezoid", "euler")
-METHODS = ("corrected", "deep-bsde", "dbdp1", "dbdp2", "pwg", "multistep")
 ASKED = ("method", "rule", "iterations", "batch_size", "learning_rate", "seed", "dtype")
 SHOOTING_DEFAULTS = {"iterations": 3000, "batch_size": 128, "learning_rate": 0.01, "seed": 0}
 BACKWARD_DEFAULTS = SHOOTING_DEFAULTS | {"iterations": 100, "batch_size": 256}
@@ -39,21 +39,6 @@ NOT_FINITE = (
     "the equation is not finite on some fresh paths. "
     "Keep logs, roots and divisions in range with np.maximum, or use more steps."
 )
-
-
-def _able(pde: PDE) -> tuple[list[str], str]:
-    """The methods that apply, with the default first, and what rules out the others."""
-    stops = getattr(pde, "obstacle", None) is not None
-    if getattr(pde, "hamiltonian", None) is not None:
-        return ["pwg"] if stops else ["pwg", "multistep"], "a Hessian"
-    return [name for name in METHODS if not (stops and name in ("deep-bsde", "multistep"))], "an obstacle"
-
-
-def _checked_method(equation: Equation, method: str | None) -> str:
-    able, reason = _able(equation.pde)
-    if checks.choice("method", method or able[0], METHODS) not in able:
-        raise ValueError(f"{equation.name} has {reason}, which {method} cannot handle. Use {' or '.join(able)}.")
-    return method or able[0]
 
 
 def _checked_quadrature(equation: Equation, method: str, rule: str | None) -> str:
@@ -89,7 +74,7 @@ class Solve(Method[Solution]):
     def __init__(self, pde: PDE, network: Any, asked: dict[str, Any], saved: Solution | None = None) -> None:
         """`asked` has each of `ASKED`, with None for the default."""
         self.problem, self.equation, asked = pde, Equation(pde), with_saved(asked, saved)
-        method = _checked_method(self.equation, asked["method"])
+        method = chosen_method(self.equation, asked["method"])
         self.small = method != "deep-bsde"
         defaults = BACKWARD_DEFAULTS if self.small else SHOOTING_DEFAULTS
         asked |= {name: value for name, value in defaults.items() if asked[name] is None}

@@ -61,6 +61,11 @@ def forward_paths(equation: Equation, paths: int, seed: int, device: Device, dty
     return simulated
 
 
+def pilot_paths(equation: Equation, device: Device) -> Simulation:
+    """A few in float64, which depend on the equation alone."""
+    return forward_paths(equation, FEWEST_PATHS, 0, device.host, "float64")
+
+
 def training_paths(equation: Equation, paths: int, fitter: Fitter) -> Simulation:
     """With a Hamiltonian, this widens the equation's diffusion, unless the paths would then leave its domain."""
     draw = functools.partial(forward_paths, equation, seed=fitter.seed, device=fitter.device, dtype=fitter.dtype)
@@ -72,20 +77,25 @@ def training_paths(equation: Equation, paths: int, fitter: Fitter) -> Simulation
     return draw(paths)
 
 
+def _distances(values: Array) -> Array:
+    return np.asarray(abs(values.astype(float) - np.median(values)))
+
+
+def is_rare(values: Array) -> bool:
+    """Whether a few of the values hold most of their variation, or none has been seen."""
+    far = _distances(values)
+    return not far.any() or bool(np.mean((far / far.max()) ** 4) > RARE * np.mean((far / far.max()) ** 2) ** 2)
+
+
 def with_rare_paths(equation: Equation, paths: Simulation, fitter: Fitter) -> Simulation:
     """The `paths`, or if few of them end where the terminal condition varies, as many of which half do.
 
     A fit to the next step's network is right for any choice of points, and accurate only where they are many.
     """
-
-    def distances(values: Array) -> Array:
-        return np.asarray(abs(values.astype(float) - np.median(values)))
-
-    far = distances(paths.objective)
-    if far.any() and np.mean((far / far.max()) ** 4) < RARE * np.mean((far / far.max()) ** 2) ** 2:
+    if not is_rare(paths.objective):
         return paths
-    many = forward_paths(equation, SEARCH * len(far), fitter.seed, fitter.device, fitter.dtype)
-    if not (far := distances(many.objective)).any():
+    many = forward_paths(equation, SEARCH * len(paths.x), fitter.seed, fitter.device, fitter.dtype)
+    if not (far := _distances(many.objective)).any():
         return paths
     chosen = generator(fitter.seed, "rare").choice(len(far), len(paths.x), p=(1 / len(far) + far / far.sum()) / 2)
     return dataclasses.replace(many, **{name: rows[chosen] for name, rows in vars(many).items() if name != "t"})

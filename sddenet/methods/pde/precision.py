@@ -7,14 +7,14 @@ import numpy as np
 from sddenet.engine.device import DTYPES, Device
 from sddenet.model.pde import Equation
 
-from .paths import FEWEST_PATHS, forward_paths
+from .paths import pilot_paths
 from .probing import value_size
 
 COARSEST = 1e-4  # the largest rounding error, as a share of what a value changes by in one step
 POWER = 6  # the optimisers form products of up to about this many values, which must stay in range
 
 
-def _obstacle_to(dtype: str, levels: dict[str, tuple[float, float]]) -> str | None:
+def _unresolved(dtype: str, levels: dict[str, tuple[float, float]]) -> str | None:
     """What the type cannot resolve, given each quantity's magnitude and its change in one step."""
     limits = np.finfo(dtype)
     for name, (magnitude, change) in levels.items():
@@ -27,12 +27,12 @@ def _obstacle_to(dtype: str, levels: dict[str, tuple[float, float]]) -> str | No
 
 def resolving_dtype(equation: Equation, asked: str | None, device: Device) -> str:
     """The type that was asked for, or else the narrowest that resolves float64 pilot paths. Refuses if none does."""
-    pilot = forward_paths(equation, FEWEST_PATHS, 0, device.host, "float64")
+    pilot = pilot_paths(equation, device)
     moves, reaches = abs(np.diff(pilot.x, axis=1)).mean(axis=(0, 1)), abs(pilot.x).mean(axis=(0, 1))
     levels = {f"x[{i}]": pair for i, pair in enumerate(zip(reaches, moves, strict=True))}
     levels["u"] = abs(pilot.objective).mean(), value_size(equation, pilot) / equation.steps**0.5
     for dtype in [asked] if asked else sorted(DTYPES):
-        if (reason := _obstacle_to(dtype, levels)) is None:
+        if (reason := _unresolved(dtype, levels)) is None:
             return dtype
     remedy = "Shift or rescale it in the equation." if dtype == "float64" else "Leave out dtype, or use float64."
     raise ValueError(f"{dtype} cannot resolve {equation.name}: {reason}. {remedy}")

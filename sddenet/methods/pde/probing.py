@@ -43,12 +43,23 @@ def _gain(equation: Equation, t: float, x: Array) -> float:
     return float(pushed if equation.pde.obstacle is None else max(pushed, equation.number("obstacle", t, x).value - u))
 
 
+def typical_gain(equation: Equation, paths: Array) -> float:
+    with np.errstate(all="ignore"):
+        gains = np.array([_gain(equation, t, x) for t, x in _probes(equation, paths)])
+    return float(np.where(np.isfinite(gains), gains, 0.0).mean())
+
+
+def has_constant_coefficients(equation: Equation, paths: Array) -> bool:
+    """Whether the drift and the diffusion are the same all along the paths, which Euler steps then draw exactly."""
+    probes = _probes(equation, paths)
+    methods = equation.pde.drift, equation.pde.diffusion
+    return all(np.array_equal(method(*probe), method(*probes[0])) for method in methods for probe in probes)
+
+
 def value_size(equation: Equation, paths: Simulation) -> float:
     """How much u varies: as the terminal condition does, unless the rest of the equation dwarfs that."""
     spread = float(paths.objective.std()) if np.ptp(paths.objective) else 0.0
-    with np.errstate(all="ignore"):
-        gains = np.array([_gain(equation, t, x) for t, x in _probes(equation, paths.x)])
-    gain = float(np.where(np.isfinite(gains), gains, 0.0).mean())
+    gain = typical_gain(equation, paths.x)
     return gain if gain > DWARFING * spread else spread or float(abs(paths.objective[0])) or 1.0
 
 
