@@ -26,9 +26,10 @@ def needs_float64(pilot: Pilot, policy: Policy) -> bool:
     for dtype in DTYPES:
         sampler = Sampler(pilot.model, pilot.seed, "pilot", dtype)
         scorer = Scorer(pilot.model, sampler, PATHS, pilot.scorer.device, poll=pilot.scorer.poll)
-        losses[dtype] = [
-            scorer.losses(scorer.run(scorer.engine(one))) for one in (policy, policy.with_weights(weights))
-        ]
+        engine = scorer.engine(policy)
+        before = scorer.losses(scorer.run(engine))
+        engine.weights[...] = weights
+        losses[dtype] = before, scorer.losses(scorer.run(engine))
     with np.errstate(all="ignore"):
         rough, effect = (np.subtract(*losses[dtype]) for dtype in ("float32", "float64"))
         if not (usable := np.isfinite(effect)).any():

@@ -56,7 +56,6 @@ def train(
     risk: Risk | str | None = None,
     progress: bool | None = None,
     learning_rate: float | None = None,
-    optimiser: str | None = None,
     preset: str | None = None,
     threads: int | None = None,
     test_paths: int | None = None,
@@ -86,7 +85,7 @@ def train(
     """
     asked = {
         "iterations": iterations, "batch_size": batch_size, "seed": seed, "dtype": dtype, "risk": risk,
-        "learning_rate": learning_rate, "preset": preset, "test_paths": test_paths, "optimiser": optimiser,
+        "learning_rate": learning_rate, "preset": preset, "test_paths": test_paths,
     }  # fmt: skip
     new_method = partial(
         training_method, problem, policy, asked, method=method, start=start, guide=guide, half_step=half_step, mpi=mpi

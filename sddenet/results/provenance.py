@@ -230,13 +230,10 @@ def problem_differences(saved: dict[str, Any], now: dict[str, Any]) -> list[str]
     return named_differences(saved, now) or computed_differences(saved, now)
 
 
-UNSTATED = {"method": "global", "optimiser": "adam"}  # settings that format 1 leaves out
-
-
 def settings_differences(saved: dict[str, Any], now: dict[str, Any]) -> list[str]:
     """The half step may be added to a run, and the rates are named only if nothing that they follow from is."""
     own = {name: value for name, value in now.items() if name not in ("network", "rates", "half_step")}
-    changes = differences(saved.get("network", {}), now["network"]) + differences(UNSTATED | saved, own)
+    changes = differences(saved.get("network", {}), now["network"]) + differences({"method": "global"} | saved, own)
     return changes or differences(saved, {"rates": now.get("rates")})
 
 

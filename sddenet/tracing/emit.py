@@ -8,6 +8,8 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from typing import Any
+from weakref import WeakKeyDictionary
 
 import numpy as np
 
@@ -193,6 +195,13 @@ _WRITERS: dict[str, tuple[Callable[..., None], Callable[..., None]]] = {
 }
 
 
+_emitted: WeakKeyDictionary[Graph, dict[Any, Emitted]] = WeakKeyDictionary()
+
+
 def emit(graph: Graph, row_of: Callable[[Node], int], with_adjoint: bool = True) -> Emitted:
     """`row_of` says where in the frame an input or a delay term lies."""
-    return _Emitter(graph, row_of).emit(with_adjoint)
+    key = with_adjoint, *(row_of(node) for node in graph.nodes if node.op in ("input", "term"))
+    known = _emitted.setdefault(graph, {})
+    if key not in known:
+        known[key] = _Emitter(graph, row_of).emit(with_adjoint)
+    return known[key]

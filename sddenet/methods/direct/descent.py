@@ -20,9 +20,10 @@ from sddenet.methods.precision import needs_float64
 from sddenet.methods.stepper import Stepper
 from sddenet.model.sampling import Sampler, generator, has_random_history
 from sddenet.model.traced import Model
-from sddenet.optimisers.adam import textbook_adam
-from sddenet.optimisers.choices import OPTIMISERS
+from sddenet.optimisers.adam import clipped_adam, textbook_adam
+from sddenet.optimisers.base import NewOptimiser
 from sddenet.optimisers.schedule import FIRST_ROUND
+from sddenet.optimisers.soap import Soap
 from sddenet.policies.networks import Network
 from sddenet.policies.policy import Policy, new_policy
 from sddenet.results.result import CurvePoint
@@ -36,6 +37,7 @@ from .starts import Start, footing, opened
 from .validation import Validation
 from .workshop import Workshop
 
+SOAP_PACE = 2.0  # times Adam's learning rate
 JUMP_BATCH = 4  # times the batch, as only the paths near a jump feel its slope
 SETBACKS = 3  # rounds that may end worse than they began; each halves the rate
 RETREATS = 3  # times that a diverging run goes back and cuts its rate to a third, before it gives up
@@ -141,9 +143,10 @@ class Descent:
         settings, context, paper = self.settings, self.context, self.settings.preset is not None
         batch = settings.batch_size * self._batch_factor(self.schedule.round_at(iteration))
         sampler = Sampler(self.model, settings.seed, "train", self.dtype, paired=not paper)
+        new_optimiser: NewOptimiser = textbook_adam if paper else Soap if self.search_state.soap else clipped_adam
         return Stepper(
             self.smoother.smoothed(self.model, self.softness), sampler, policy, context.device, batch,
-            textbook_adam if paper else OPTIMISERS[settings.optimiser].new,
+            new_optimiser,
             risk=settings.risk, ranks=context.ranks, poll=context.poll,
         )  # fmt: skip
 
@@ -174,7 +177,7 @@ class Descent:
             self.stepper.restore(saved)
 
     def _rate(self, iteration: int, span: range) -> float:
-        pace = OPTIMISERS[self.settings.optimiser].pace
+        pace = SOAP_PACE if self.search_state.soap else 1.0
         return pace * self.schedule.rate(iteration, span) / 3.0**self.state.retreats / 2.0**self.state.setbacks
 
     @property
@@ -292,8 +295,9 @@ class Descent:
         if schedule.steps:
             judgement = self.validation.judge_curve(self.curve, self.stepper.engine)
         else:
+            last = schedule.iterations is None and span.stop == schedule.ends[-1]
             effort = len(span) * self._batch_factor(span)
-            judgement = self.validation.judge_round(state.best, policy, effort, state.start_loss)
+            judgement = self.validation.judge_round(state.best, policy, effort, state.start_loss, last)
         state.levelled_off, state.flat = judgement.levelled_off, not self.stepper.optimiser.state()["square"].any()
         state.travel = sum(self._rate(iteration, span) for iteration in span)
         if not judgement.worse:

@@ -148,8 +148,8 @@ class GlobalMethod(Method[Result]):
 
     def finish(self, outcome: Result) -> None:
         context = self.descent.context
-        add_evidence(outcome, self.descent)
-        if self.done and (reasons := doubts(outcome, self.descent)):
+        scorer, scores = add_evidence(outcome, self.descent)
+        if self.done and (reasons := doubts(outcome, self.descent, scorer.losses(scores))):
             outcome.levelled_off = None
             outcome.notes += reasons
         if self.descent.dead_outputs(outcome.policy).any():

@@ -34,6 +34,7 @@ CANDIDATES, ELITE, PATHS = 96, 16, 16  # of a generation
 LEARNING = 0.4  # how far a generation moves the deviations
 POLISH_ITERATIONS, POLISH_BATCH, POLISH_RATE = 80, 32, 0.04
 COMPARED_PATHS = 256
+PAIRS, CONCAVE = 64, 0.01  # the latter of the typical difference within a pair
 
 
 class Orders(NamedTuple):
@@ -58,7 +59,7 @@ class Scouts:
         inside = np.minimum(reach, (high - low) / 2) / 2
         centre = np.clip(constant, low + inside, high - inside)
         standardise = initialise_scaling(workshop.pilot, fresh, centre, reach).inputs
-        hats = np.hstack([_hats(model.steps, min(knots, model.steps)) for knots in KNOTS])
+        self.hats = hats = np.hstack([_hats(model.steps, min(knots, model.steps)) for knots in KNOTS])
         curves = as_traced(Node("constant", hats.shape[1], (), hats))
         self.features, self.observed = join([standardise(observation_of(model, fresh)), curves]), len(standardise)
         self.model = variant(model, observe=Graph([self.features.node]))
@@ -108,10 +109,30 @@ class Scouts:
         both = np.stack([self._polished(found, name), found])
         return np.asarray(both[np.argmin(self.losses(both).mean(axis=1))])
 
-    def losses(self, scouts: Array) -> Array:
+    def holding(self, control: Array) -> Array:
+        """The scout that gives this control throughout."""
+        scout, outputs = self._weights(0.0, 0.0, 0.0), self.blank.outputs
+        self.blank.layout.output_column(scout, self.blank.layout.one)[...] = (control - outputs.offset) / outputs.scale
+        return scout
+
+    def looks_convex(self) -> bool:
+        """Whether, for random pairs of curves in time, the curve midway never loses more than their mean."""
+        draws = self.workshop.rng("pairs").standard_normal((2, PAIRS, len(self.engine.weights)))
+        ends = draws * self._weights(0.0, 0.45, 0.45)
+        weights = self.blank.layout.output.rows, self.features.size + 2
+        # Each is scaled to stay within the bounds, where the control is linear in the weights.
+        rows, outputs = ends.reshape(2, PAIRS, *weights), self.blank.outputs
+        swings = outputs.scale[:, None] * (rows[..., self.observed : -2] @ self.hats.T + rows[..., -1:])
+        room = np.where(swings > 0, (outputs.high - outputs.offset)[:, None], (outputs.low - outputs.offset)[:, None])
+        with np.errstate(all="ignore"):
+            rows /= np.maximum(np.nan_to_num(swings / room).max(axis=-1, keepdims=True), 1.0)
+            first, second, middle = np.split(self.losses(np.vstack([*ends, ends.mean(axis=0)]), PATHS).mean(axis=1), 3)
+            return bool(np.all(middle - (first + second) / 2 <= CONCAVE * np.median(abs(first - second))))
+
+    def losses(self, scouts: Array, paths: int = COMPARED_PATHS) -> Array:
         """(scouts, paths), and infinite where they are not finite."""
         scorer, sampler = self.workshop.pilot.scorer, self.workshop.sampler("comparing", "float64")
-        scores = self.engine.scores_of_many(scouts, sampler, COMPARED_PATHS, 0)
+        scores = self.engine.scores_of_many(scouts, sampler, paths, 0)
         losses = np.array([scorer.capped_losses(Scores(*one)) for one in zip(*scores, strict=True)])
         return np.where(np.isfinite(losses), losses, np.inf)
 

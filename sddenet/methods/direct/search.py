@@ -41,9 +41,10 @@ LATER_SCOUTS = Orders(curve=0.5, feedback=0.5, generations=50), Orders(curve=0.5
 LATER_HORIZONS = 2 / 3, 1 / 2, 1 / 3, 1, 1 / 6  # shares of the steps that they cover
 FIRST_RIVALS, FEWEST_RIVALS, MOST_RIVALS = 2, 8, 14  # on rugged ground; the first come from the first scouts
 RIVAL_LESSONS, RIVAL_GROWTH = 2, 1.3
-PROMISING = 0.25  # of a scout's gain over the best constant: its lead over the first round
-RIDGE = 0.03  # of the gain over the best constant: how far a blend of two scouts is worse than both
-MATCH = 0.03  # of the gain or the loss, whichever is less: two starts this close agree
+PROMISING = 0.02  # of the gain over the best constant or the loss, whichever is less: a scout's lead that earns a race
+RIDGE = 0.03  # of the same: how far a blend of two scouts is worse than both
+MATCH = 0.03  # of the same: two starts this close agree
+SOAP_SIDE = 512  # of the largest weight matrix that SOAP takes on, as its cost grows with the cube
 
 
 @dataclass(frozen=True)
@@ -57,6 +58,7 @@ class SearchState:
     rule_losses: Array | None = None  # of the user's rule, path by path
     losses: Sequence[float] = ()  # of the first round, and then of each rival
     rivals: int | None = None  # that will run at least, once the scouts are back
+    soap: bool = False  # whether it takes over from Adam
 
     @property
     def opening(self) -> bool:
@@ -91,7 +93,8 @@ class Search:
         self, workshop: Workshop, network: Network, constant: Array, scales: Array, rule: Graph | None
     ) -> None:
         self.workshop, self.network, self.constant, self.scales, self.rule = workshop, network, constant, scales, rule
-        self._found: tuple[Scouts, Array] | None = None
+        self._scouts: Scouts | None = None
+        self._found: Array | None = None
 
     def fresh(self, workshop: Workshop) -> Policy:
         model = workshop.model
@@ -130,25 +133,47 @@ class Search:
             return policy, replace(state, steps=min(2 * steps, model.steps))
         return with_clock(policy, self.fresh(self.workshop).clock), replace(state, steps=None)
 
+    def _whole_scouts(self, state: SearchState) -> Scouts:
+        if self._scouts is None:
+            self._scouts = Scouts(self.workshop, self.fresh(self.workshop), self.constant, cast(Array, state.reach))
+        return self._scouts
+
     def _first_scouts(self, state: SearchState) -> tuple[Scouts, Array]:
         """The best comes first."""
+        scouts = self._whole_scouts(state)
         if self._found is None:
-            scouts = Scouts(self.workshop, self.fresh(self.workshop), self.constant, cast(Array, state.reach))
             found = np.stack([scouts.send(orders, f"scout {i}") for i, orders in enumerate(FIRST_SCOUTS)])
-            self._found = scouts, found[np.argsort(scouts.losses(found).mean(axis=1))]
-        return self._found
+            self._found = found[np.argsort(scouts.losses(found).mean(axis=1))]
+        return scouts, self._found
+
+    def _is_plain(self, best: Policy, state: SearchState) -> bool:
+        """Whether the first round gained, on a smooth problem that shows no sign of a second valley."""
+        workshop = self.workshop
+        if workshop.smoother.jumps or workshop.model.penalty:
+            return False
+        gained = workshop.is_worse(constant_policy(workshop.model, self.constant), workshop.losses(best))
+        return gained and self._whole_scouts(state).looks_convex()
 
     def _is_rugged(self, scouts: Scouts, found: Array, gain: float) -> bool:
-        """Whether a ridge parts the best scout from another. With one valley, no blend is worse than both its ends."""
-        blends = np.stack([found[0] + share * (other - found[0]) for other in found[1:] for share in (0.3, 0.5, 0.7)])
-        ends = np.repeat(scouts.losses(found[1:]), 3, axis=0)
+        """Whether a ridge parts the best scout from the best constant, or from another that is about as good.
+
+        With one valley, no blend is worse than both its ends.
+        """
+        others = np.vstack([found[1:], scouts.holding(self.constant)])
+        lowest, ends = scouts.losses(found[:1]).mean(), scouts.losses(others)
+        if not lowest < (level := ends[-1].mean()) - RIDGE * gain:
+            return False
+        fair = ends.mean(axis=1) <= 2 * level - lowest
+        blends = np.stack(
+            [found[0] + share * (other - found[0]) for other in others[fair] for share in (0.3, 0.5, 0.7)]
+        )
         with np.errstate(all="ignore"):
-            rises = scouts.losses(blends) - ends
-            return bool(
-                (rises.mean(axis=1) - 3 * rises.std(axis=1) / math.sqrt(rises.shape[1] / 2) > RIDGE * gain).any()
-            )
+            rises = scouts.losses(blends) - np.repeat(ends[fair], 3, axis=0)
+            return any(rise - 3 * error > RIDGE * gain for rise, error in (mean_and_error(one, False) for one in rises))
 
     def _scout(self, best: Policy, state: SearchState) -> SearchState:
+        if self._is_plain(best, state):
+            return replace(state, losses=(self.workshop.loss(best),), rivals=0)
         scouts, found = self._first_scouts(state)
         loss, scouted = self.workshop.loss(best), self.workshop.loss(scouts.rule(found[0]))
         least = min(loss, scouted)
@@ -190,7 +215,7 @@ class Search:
         return rival if loss < min(state.losses) else best, replace(state, losses=(*state.losses, loss))
 
     def _conclude(self, best: Policy, state: SearchState, softness: Softness) -> Move:
-        """Choose the gradient for the rest of the run.
+        """Choose the gradient and the optimiser for the rest of the run. SOAP is for problems that have proved hard.
 
         At the optimum the policy's reaction to the state adds nothing to the gradient's mean, and beside a jump,
         where the policy is steep, it adds most of the noise. So it is left out, unless it clearly helps.
@@ -208,4 +233,6 @@ class Search:
             gain, error = mean_and_error(workshop.losses(without) - workshop.losses(full), paired=True)
             softness = replace(softness, feedback=bool(gain > 3 * error))
             best = full if softness.feedback else without
-        return Move(best, state, softness)
+        hard = bool(state.rivals) or bool(workshop.smoother.jumps) or softness.hinge_widths is not None
+        small = max(max(matrix.shape) for matrix in best.weights.values()) <= SOAP_SIDE
+        return Move(best, replace(state, soap=hard and small), softness)

@@ -11,7 +11,6 @@ from sddenet.evaluation.scoring import TEST_PATHS
 from sddenet.kernels.targets.cpu.simd import host_simd
 from sddenet.model.problem import Problem
 from sddenet.model.risk import CVaR, Risk, as_risk
-from sddenet.optimisers.choices import OPTIMISERS
 from sddenet.optimisers.schedule import PEAK_RATE, Schedule
 from sddenet.policies.networks.base import Network
 from sddenet.policies.policy import Policy
@@ -20,7 +19,7 @@ from sddenet.support import checks, limits
 from . import presets
 
 BATCH = 128
-ASKED = ("iterations", "batch_size", "seed", "dtype", "risk", "learning_rate", "preset", "test_paths", "optimiser")
+ASKED = ("iterations", "batch_size", "seed", "dtype", "risk", "learning_rate", "preset", "test_paths")
 
 
 @dataclass(frozen=True)
@@ -32,7 +31,6 @@ class Settings:
     schedule: Schedule
     preset: str | None
     test_paths: int
-    optimiser: str = "adam"
 
 
 def _start(problem: Problem, policy: Any, preset: str | None) -> Network | Policy:
@@ -72,11 +70,8 @@ def resolve(problem: Problem, policy: Any, asked: dict[str, Any]) -> tuple[Netwo
         schedule=schedule,
         preset=preset,
         test_paths=checks.whole("test_paths", given("test_paths", TEST_PATHS), 2, limits.PATHS),
-        optimiser=checks.choice("optimiser", given("optimiser", "adam"), tuple(OPTIMISERS)),
     )
-    stored = {
-        name: getattr(settings, name) for name in ("seed", "batch_size", "dtype", "preset", "test_paths", "optimiser")
-    }
+    stored = {name: getattr(settings, name) for name in ("seed", "batch_size", "dtype", "preset", "test_paths")}
     stored |= {"risk": str(risk or "mean"), "iterations": iterations, "learning_rate": rate}
     return start, settings, stored | {"rates": schedule.steps or schedule.peak, "network": network.settings()}
 

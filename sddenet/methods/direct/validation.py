@@ -24,7 +24,9 @@ from .settings import Settings
 CURVE_PATHS, PRESET_CURVE_PATHS = 512, 256
 ROUND_PATHS, MOST_ROUND_PATHS = 8192, 2**17  # for judging a round, the first per thousand of its iterations
 NORMAL_RANGE = 3.3  # standard deviations between the quantiles at 5% and 95%
-SETTLED = 1e-4  # of the gain so far or the loss, whichever is less: what a thousand iterations must promise
+# Shares of the gain so far or of the loss, whichever is less. A thousand more iterations must promise the first.
+# A run that reaches its longest length has levelled off if another round promises less than the second.
+SETTLED, IMMATERIAL = 3e-5, 3e-3
 PRESET_GAIN = 1e-4  # of the spread or the whole gain: less in the last quarter counts as level
 
 
@@ -54,7 +56,7 @@ class Validation:
             objective = self.model.sign * self.curve.costs(scores).mean()
             return CurvePoint(iteration, self.context.clock(), float(objective), float(scores.penalty.mean()))
 
-    def judge_round(self, before: Policy, after: Policy, effort: int, start_loss: float) -> Judgement:
+    def judge_round(self, before: Policy, after: Policy, effort: int, start_loss: float, last: bool) -> Judgement:
         """`effort` is the round's iterations, times its multiple of the batch."""
         scorer = self.scorer(min(ROUND_PATHS * max(effort // 1000, 1), MOST_ROUND_PATHS))
         earlier, losses = (scorer.capped_losses(scorer.run(scorer.engine(policy))) for policy in (before, after))
@@ -64,7 +66,8 @@ class Validation:
         worse = gain < -2 * error
         # The next round may bring half as much. A large error means that the policy is still moving.
         promise = (-gain if worse else max(gain, 0) / 2) + error
-        least = SETTLED * min(start_loss - losses.mean(), abs(losses.mean())) * math.sqrt(effort / 1000)
+        share = IMMATERIAL if last else SETTLED * math.sqrt(effort / 1000)
+        least = share * min(start_loss - losses.mean(), abs(losses.mean()))
         if promise < least or not worthwhile(promise, spread_of(losses, start_loss), effort):
             return Judgement(True, worse)
         return Judgement(False if gain > 2 * error else None, worse)

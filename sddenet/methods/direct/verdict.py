@@ -16,6 +16,7 @@ from .search import FEWEST_RIVALS, agreed
 
 LEAST_TRAVEL = 0.25  # that the last round's rates must let a weight move, for a lack of gain to mean anything
 EXPLOSION = 1e3  # the growth of the state's distance from its start over the second half of the horizon
+TAIL_SHARE = 0.02  # of the loss, that the worst path in a thousand adds
 STUCK = 0.1  # of the objective: a penalty this large on most paths
 
 START = "Give a rule that roughly works as `start`"
@@ -51,8 +52,13 @@ def _explodes(states: Array) -> bool:
         return bool(((halfway > 0) & ~(end <= EXPLOSION * halfway)).any())
 
 
-def doubts(result: Result, descent: Descent) -> list[str]:
-    """Reasons not to trust that the policy is near the best, whatever its last round gained."""
+def _tail_decides(losses: Array) -> bool:
+    excess = np.maximum(losses - np.quantile(losses, 0.999), 0).mean()
+    return bool(excess > TAIL_SHARE * abs(losses.mean()))
+
+
+def doubts(result: Result, descent: Descent, losses: Array) -> list[str]:
+    """Reasons not to trust that the policy is near the best, whatever its last round gained. `losses` are the test's."""
     state, test = descent.state, cast(Estimate, result.test)
     rugged = (descent.search_state.rivals or 0) >= FEWEST_RIVALS
     rule_losses = descent.search_state.rule_losses
@@ -64,7 +70,7 @@ def doubts(result: Result, descent: Descent) -> list[str]:
         PENALISED: test.violations > 0.5 and test.penalty > STUCK * abs(test.mean),
         DISAGREE: rugged and not agreed(descent.search_state.losses, descent.search.constant_loss),
         EQUALITY: bool(descent.smoother.equalities),
-        TAIL: math.isnan(test.stderr),
+        TAIL: math.isnan(test.stderr) and _tail_decides(losses),
         SLOW: state.levelled_off is True and state.travel < LEAST_TRAVEL,
         NOISY: state.levelled_off is None,
     }

@@ -20,7 +20,7 @@ from sddenet.model.risk import Risk
 from sddenet.model.sampling import Sampler, generator
 from sddenet.model.traced import Model
 from sddenet.model.variants import shortened
-from sddenet.optimisers.choices import OPTIMISERS
+from sddenet.optimisers.adam import clipped_adam
 from sddenet.policies.policy import Policy
 from sddenet.support.checks import Array
 from sddenet.tracing.graph import Graph
@@ -83,15 +83,12 @@ class Workshop:
         return self.smoother.smoothed(self.model, self.smoother.sharpened(self.softness, self.pilot, policy, 0.0))
 
     def descend(self, model: Model, policy: Policy, iterations: int, risk: Risk | None) -> Policy:
-        """One warm-up and decay, with the run's optimiser."""
-        optimiser, batch = (
-            OPTIMISERS[self.settings.optimiser],
-            min(self.settings.batch_size, LEG_BATCH * (8 if risk else 1)),
-        )
+        """One warm-up and decay."""
+        batch = min(self.settings.batch_size, LEG_BATCH * (8 if risk else 1))
         sampler = self.sampler(f"{iterations} iterations", self.settings.dtype)
-        stepper = Stepper(model, sampler, policy, self.device, batch, optimiser.new, risk=risk, poll=self.poll)
+        stepper = Stepper(model, sampler, policy, self.device, batch, clipped_adam, risk=risk, poll=self.poll)
         stepper.set_level(Scorer(model, sampler, batch, self.device, poll=self.poll))
-        stepper.descend(iterations, optimiser.pace * self.settings.schedule.peak)
+        stepper.descend(iterations, self.settings.schedule.peak)
         return stepper.policy
 
     def trained(self, policy: Policy, iterations: int) -> Policy:
