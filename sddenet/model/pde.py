@@ -5,7 +5,8 @@ from __future__ import annotations
 import copy
 import math
 from collections.abc import Callable
-from typing import Any
+from functools import partial
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -15,9 +16,11 @@ from sddenet.support.errors import blaming
 from sddenet.tracing.array import Traced, lift
 from sddenet.tracing.graph import Graph, Node
 from sddenet.tracing.trace import trace
+from sddenet.tracing.verify import verify_on
 
 from .parameters import check_spelling
 from .problem import Problem, Statement
+from .sampling import generator
 from .step import noise_shock, shaped
 
 
@@ -50,6 +53,18 @@ class PDE(Statement):
     terminal: Any = None  # (x) -> u at the horizon; required
     obstacle: Any = None  # (t, x) -> what stopping pays, which u never falls below
     hamiltonian: Any = None  # (t, x, u, gradient, hessian) -> H
+
+
+class _Call(NamedTuple):
+    """A user's method, the checked call of it, and the shapes of that call's inputs after t, by name."""
+
+    method: Any
+    call: Callable[..., Any]
+    shapes: dict[str, tuple[int, ...]]
+
+    def traced(self, t: float) -> Any:
+        inputs = (Traced(Node("input", math.prod(shape), (), name), shape) for name, shape in self.shapes.items())
+        return self.call(t, *inputs)
 
 
 class Equation:
@@ -111,20 +126,35 @@ class Equation:
         own = self.drift(t, x) @ gradient + self.curvature(t, x, hessian) / 2
         return self.number("hamiltonian", t, x, u, gradient, hessian) - own
 
+    def _calls(self) -> dict[str, _Call]:
+        """The methods that the PDE has."""
+        x, y, z, hessian = ("x", (self.dim,)), ("y", ()), ("z", (self.dim,)), ("hessian", (self.dim, self.dim))
+        calls: dict[str, tuple[Callable[..., Any], list[tuple[str, tuple[int, ...]]]]] = {
+            "drift": (self.drift, [x]),
+            "diffusion": (self.sigma_times, [x, z]),
+            "driver": (partial(self.number, "driver"), [x, y, z]),
+            "terminal": (lambda t, x: self.number("terminal", x), [x]),
+            "obstacle": (partial(self.number, "obstacle"), [x]),
+            "hamiltonian": (partial(self.number, "hamiltonian"), [x, y, z, hessian]),
+        }
+        return {
+            name: _Call(method, call, dict(inputs))
+            for name, (call, inputs) in calls.items()
+            if (method := getattr(self.pde, name)) is not None
+        }
+
     def graphs(self, t: float) -> dict[str, Graph]:
         """Each method that the PDE has, traced at time t."""
+        return {name: Graph([trace(call.method, call.traced, [t])], name) for name, call in self._calls().items()}
 
-        def given(*shape: int) -> Traced:
-            return Traced(Node("input", math.prod(shape), (), shape), shape)
-
-        dim = self.dim
-        calls: dict[str, Callable[[float], Any]] = {
-            "drift": lambda t: self.drift(t, given(dim)),
-            "diffusion": lambda t: self.sigma_times(t, given(dim), given(dim)),
-            "driver": lambda t: self.number("driver", t, given(dim), given(), given(dim)),
-            "terminal": lambda t: self.number("terminal", given(dim)),
-            "obstacle": lambda t: self.number("obstacle", t, given(dim)),
-            "hamiltonian": lambda t: self.number("hamiltonian", t, given(dim), given(), given(dim), given(dim, dim)),
-        }
-        methods = {name: method for name in calls if (method := getattr(self.pde, name)) is not None}
-        return {name: Graph([trace(method, calls[name], [t])], name) for name, method in methods.items()}
+    def verify(self) -> None:
+        """Refuse a method whose graph differs from its result on real arrays, at the first, middle or last step."""
+        rng = generator("trials")
+        for k in sorted({0, self.steps // 2, self.steps - 1}):
+            t = k * self.h
+            for method, call, shapes in self._calls().values():
+                inputs = {name: rng.standard_normal(shape) for name, shape in shapes.items()}
+                inputs["x"] = self.start + math.sqrt(t) * inputs["x"]
+                if "hessian" in inputs:
+                    inputs["hessian"] = (inputs["hessian"] + inputs["hessian"].T) / 2
+                verify_on(method, partial(call, t), list(inputs.values()))

@@ -11,8 +11,9 @@ from processes import QUICK
 from scipy import stats
 
 import sddenet as sd
+from sddenet.model.pde import Equation
 from sddenet.model.traced import Model
-from sddenet.results.provenance import describe, problem_differences
+from sddenet.results.provenance import describe, describe_pde, problem_differences
 
 SOURCE = """
 SIZE, SETTINGS, OTHER = -1.0, {"size": -2.0, "seed": 11}, 12
@@ -102,3 +103,19 @@ def test_a_methods_own_state_is_not_a_change():
 
     problem = Counting()
     assert problem_differences(describe(Model(problem)), describe(Model(problem))) == []
+
+
+@pytest.mark.parametrize(
+    ("name", "before", "after"),
+    [
+        ("driver", lambda self, t, x, y, z: x @ x, lambda self, t, x, y, z: z @ z),
+        ("hamiltonian", lambda self, t, x, u, p, h: x @ x, lambda self, t, x, u, p, h: p @ p),
+    ],
+)
+def test_a_pde_that_reads_another_input_has_changed(name, before, after):
+    def described(method):
+        members = {"horizon": 1.0, "steps": 2, "dim": 2, "terminal": lambda self, x: x[0], name: method}
+        return describe_pde(Equation(type("Edited", (sd.PDE,), members)()))
+
+    assert problem_differences(described(before), described(before)) == []
+    assert problem_differences(described(before), described(after)) == [f"the problem's {name} changed"]

@@ -6,6 +6,8 @@ import numpy as np
 import pytest
 from helpers import make
 
+import sddenet as sd
+from sddenet.model.pde import Equation
 from sddenet.model.traced import Model
 from sddenet.tracing.verify import verify_on
 
@@ -113,3 +115,25 @@ SOUND = [
 @pytest.mark.parametrize("index", range(len(SOUND)))
 def test_rounding_is_never_refused(index, start):
     Model(moving(history=lambda t, rng, paths: [start, 3 * start], observe=lambda t, x, u: SOUND[index](x)))
+
+
+PDE_METHODS = {
+    "drift": lambda self, t, x: x * follows_asarray(x),
+    "diffusion": lambda self, t, x: follows_asarray(x),
+    "terminal": lambda self, x: follows_asarray(x),
+    "driver": lambda self, t, x, y, z: follows_asarray(z) * (t > 0.7),
+    "obstacle": lambda self, t, x: follows_asarray(x) * (t == 0.5),
+    "hamiltonian": lambda self, t, x, u, gradient, hessian: follows_asarray(hessian[0]) * (t == 0),
+}
+
+
+@pytest.mark.parametrize("name", PDE_METHODS)
+def test_every_method_of_a_pde_is_verified(name):
+    members = {"horizon": 1.0, "steps": 4, "dim": 2, "terminal": lambda self, x: x @ x, name: PDE_METHODS[name]}
+    with pytest.raises(ValueError, match=f"line {line_of(follows_asarray)},.*on real arrays"):
+        sd.solve(type("Wrong", (sd.PDE,), members)(), iterations=1, device="cpu", threads=1)
+
+
+@pytest.mark.parametrize("name", sd.problems.PDES)
+def test_the_built_in_pdes_pass(name):
+    Equation(sd.problems.PDES[name]()).verify()

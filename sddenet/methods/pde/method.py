@@ -94,6 +94,7 @@ class Solve(Method[Solution]):
 
     def describe(self, device: Device) -> dict[str, Any]:
         described = provenance.describe_pde(self.equation)
+        self.equation.verify()
         self.settings["dtype"] = resolving_dtype(self.equation, self.settings["dtype"], device)
         return described
 
