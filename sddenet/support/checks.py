@@ -49,6 +49,13 @@ def choice(name: str, value: Any, options: Collection[str]) -> str:
     return value
 
 
+def _masked(value: Any, axes: int) -> bool:
+    """Whether an array, or one in nested lists, has masked entries, whose mask `np.asarray` would drop."""
+    if isinstance(value, list | tuple):
+        return axes > 1 and any(_masked(item, axes - 1) for item in value)
+    return bool(np.ma.is_masked(value))
+
+
 def real_array(name: str, value: Any) -> Array:
     """Finite real numbers, as float64."""
     try:
@@ -58,6 +65,8 @@ def real_array(name: str, value: Any) -> Array:
         array = array.astype(float, copy=False)
     except (TypeError, ValueError):
         raise TypeError(f"{name} must be an array of real numbers, not {repr(value)[:60]}.") from None
+    if _masked(value, array.ndim):
+        raise ValueError(f"{name} has masked entries. Fill them in, as with `a.filled(0)`, or remove them.")
     finite = np.isfinite(array)
     if not finite.all():
         index = tuple(int(i) for i in np.argwhere(~finite)[0])
