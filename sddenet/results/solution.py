@@ -9,6 +9,7 @@ from typing import Any, ClassVar
 
 import numpy as np
 
+from sddenet.evaluation.estimates import known
 from sddenet.model.pde import PDE, Equation
 from sddenet.policies.feedforward import Feedforward
 from sddenet.policies.policy import Policy
@@ -42,8 +43,8 @@ class Solution:
     def measures(self) -> dict[str, Any]:
         """What a sweep tabulates: the value is its objective, and the error its gap."""
         exact, estimate = self.problem["exact"], self.error_estimate
-        known = {"reference": exact, "gap": self.error, "gap_stderr": estimate / abs(exact) if exact else math.nan}
-        return {"objective": self.value, "stderr": estimate, "seconds": self.seconds, **known}
+        gap = {"reference": exact, "gap": self.error, "gap_stderr": known(estimate / abs(exact)) if exact else None}
+        return {"objective": self.value, "stderr": known(estimate), "seconds": self.seconds, **gap}
 
     def network_at(self, t: float, x: Any) -> tuple[Feedforward, Array]:
         """The network for time t, and x as an array of points."""
@@ -113,7 +114,7 @@ class Solution:
         """Plain values, for JSON."""
         facts = {"value": self.value, "exact": self.problem["exact"], "error": self.error, "finished": self.finished}
         facts |= {
-            "error_estimate": None if math.isnan(self.error_estimate) else self.error_estimate,
+            "error_estimate": known(self.error_estimate),
             "notes": self.notes,
         }
         return facts | {"residual": float(self.residuals.max(initial=0)), "seconds": self.seconds, **self.settings}

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import csv
+import math
 import os
 import re
 from dataclasses import dataclass, field
@@ -11,6 +12,7 @@ from typing import TYPE_CHECKING, Any
 import h5py
 import numpy as np
 
+from sddenet.evaluation.estimates import WITHHELD
 from sddenet.support import hdf5
 from sddenet.support.files import destination, replacing
 from sddenet.support.text import label, plus_minus, shown
@@ -36,8 +38,16 @@ def _cell(value: Any) -> str:
 
 
 def error_bar(row: dict[str, Any], name: str) -> float:
-    """The spread over seeds, or with one seed, the standard error over its test paths."""
-    return float(row[f"{name}_spread" if row["runs"] > 1 else f"{name}_stderr"])
+    """The spread over seeds, or with one seed, that run's own error. NaN if it has none."""
+    error = row[f"{name}_spread" if row["runs"] > 1 else f"{name}_stderr"]
+    return math.nan if error is None else float(error)
+
+
+def _error_of_mean(errors: list[Any], kind: str) -> float | None:
+    """Test paths are independent between seeds. A solve's estimate includes its bias, which seeds do not shrink."""
+    if None in errors:
+        return None
+    return float(np.mean(errors) if kind == Solution.kind else np.linalg.norm(errors) / len(errors))
 
 
 def _statistics(results: list[Result | Solution]) -> dict[str, Any]:
@@ -48,7 +58,7 @@ def _statistics(results: list[Result | Solution]) -> dict[str, Any]:
             row[name] = float(np.mean(values))
             if stderr:
                 row[f"{name}_spread"] = float(np.std(values, ddof=1)) if len(runs) > 1 else None
-                row[f"{name}_stderr"] = float(np.linalg.norm([run[stderr] for run in runs])) / len(runs)
+                row[f"{name}_stderr"] = _error_of_mean([run[stderr] for run in runs], results[0].kind)
     return row
 
 
@@ -71,7 +81,7 @@ class Sweep:
         return [run for run in self._outcomes(point) if not isinstance(run, str)]
 
     def rows(self) -> list[dict[str, Any]]:
-        """For each point, means over seeds, with the standard deviation (`_spread`) and the paths' error."""
+        """For each point, means over seeds, with the standard deviation (`_spread`) and the mean's error."""
         rows = []
         for index, point in enumerate(self.points):
             results = self.results(index)
@@ -101,11 +111,15 @@ class Sweep:
         def estimate(row: dict[str, Any], name: str, factor: int) -> str:
             return "" if row[name] is None else plus_minus(factor * row[name], factor * error_bar(row, name))
 
-        rows = self.rows()
+        rows, solved = self.rows(), any(isinstance(run, Solution) for run in self.runs.values())
         columns = [[name, *(shown(row["values"][name]) for row in rows)] for name in self.grid]
         columns.append(["runs", *(str(row["runs"]) for row in rows)])
         optional = {
             "objective": [estimate(row, "objective", 1) for row in rows],
+            "error estimate": [
+                f"{row['objective_stderr']:.2g}" if solved and row["objective_stderr"] is not None else ""
+                for row in rows
+            ],
             "gap (%)": [estimate(row, "gap", 100) for row in rows],
             "violations (%)": [f"{100 * row['violations']:.3g}" if row["violations"] else "" for row in rows],
             "diverged": [str(row["diverged"] or "") for row in rows],
@@ -113,7 +127,10 @@ class Sweep:
         columns += [[name, *cells] for name, cells in optional.items() if any(cells)]
         widths = [max(map(len, column)) for column in columns]
         lines = ["  ".join(map(str.ljust, cells, widths)).rstrip() for cells in zip(*columns, strict=True)]
-        lines.append("± is the standard deviation over seeds, or for a single run, the standard error over paths.")
+        own = "the error estimate" if solved else "the standard error over paths"
+        lines.append(f"± is the standard deviation over seeds, or for a single run, {own}.")
+        if not solved and any(row["runs"] and row["objective_stderr"] is None for row in rows):
+            lines.append(f"A standard error is {WITHHELD}")
         lines += [f"{label(note['values'] | {'seed': note['seed']})}: {note['note']}" for note in self.notes()]
         return "\n".join(lines)
 

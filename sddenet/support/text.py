@@ -7,9 +7,9 @@ import math
 from typing import Any
 
 
-def plus_minus(value: float, error: float) -> str:
-    """With as many digits as the error warrants. An error that is not known is NaN."""
-    if math.isnan(error):
+def plus_minus(value: float, error: float | None) -> str:
+    """With as many digits as the error warrants. An error that is not known is NaN or None."""
+    if error is None or math.isnan(error):
         return f"{value:.6g} (no error bar)"
     digits = 1 - math.floor(math.log10(error)) if error > 1e-9 * abs(value) else 99
     digits = max(digits, 0) if digits > -9 else 99
