@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from bisect import bisect_left
 from typing import NamedTuple
 
 
@@ -16,11 +17,36 @@ class Place(NamedTuple):
     def part(self, start: int, size: int) -> Place:
         return Place(self.buffer, self.start + start, size)
 
-    def overlaps(self, other: Place) -> bool:
-        return self.buffer == other.buffer and -other.size < other.start - self.start < self.size
-
     def __str__(self) -> str:
         return f"{self.buffer}[{self.start}:]"
+
+
+class Accesses:
+    """Reads or writes since the last barrier, kept in order of their rows so that a search meets only overlaps."""
+
+    def __init__(self) -> None:
+        self.buffers: dict[str, dict[int, list[tuple[int, int]]]] = {}  # by size, each access's start and loop
+
+    def add(self, place: Place, loop: int) -> None:
+        entries, entry = self.buffers.setdefault(place.buffer, {}).setdefault(place.size, []), (place.start, loop)
+        index = bisect_left(entries, entry)
+        if entries[index : index + 1] != [entry]:
+            entries.insert(index, entry)
+
+    def clash(self, place: Place, loop: int) -> bool:
+        """Whether another thread may have touched one of its rows. Loop 0 shares the rows in an unknown way."""
+        for size, entries in self.buffers.get(place.buffer, {}).items():
+            first, end = (bisect_left(entries, (row,)) for row in (place.start - size + 1, place.start + place.size))
+            for start, its in entries[first:end]:
+                if not (loop and its and (loop == its == 1 or start == place.start)):
+                    return True
+        return False
+
+    def copy(self) -> Accesses:
+        other = Accesses()
+        for buffer, sizes in self.buffers.items():
+            other.buffers[buffer] = {size: entries.copy() for size, entries in sizes.items()}
+        return other
 
 
 class Writer:
@@ -33,24 +59,18 @@ class Writer:
     def __init__(self) -> None:
         self.lines: list[str] = []
         self.loop = 0
-        self.reads: list[tuple[Place, int | None]] = []
-        self.writes: list[tuple[Place, int | None]] = []
+        self.reads, self.writes = Accesses(), Accesses()
 
     def barrier(self) -> None:
         self.lines.append("sync()")
-        self.loop, self.reads, self.writes = 0, [], []
+        self.loop, self.reads, self.writes = 0, Accesses(), Accesses()
 
     def _access(self, target: Place, sources: list[Place], size: int) -> None:
-        def clash(place: Place, earlier: list[tuple[Place, int | None]]) -> bool:
-            return any(
-                place.overlaps(other) and not (size and its and (size == its == 1 or place.start == other.start))
-                for other, its in earlier
-            )
-
-        if clash(target, self.reads + self.writes) or any(clash(source, self.writes) for source in sources):
+        if self.reads.clash(target, size) or any(self.writes.clash(place, size) for place in (target, *sources)):
             self.barrier()
-        self.writes.append((target, size))
-        self.reads += [(source, size) for source in sources]
+        self.writes.add(target, size)
+        for source in sources:
+            self.reads.add(source, size)
 
     def each(self, target: Place, statement: str, sources: list[Place]) -> None:
         self._access(target, sources, target.size)
