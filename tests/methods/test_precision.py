@@ -61,3 +61,4 @@ def test_training_reaches_the_optimum(changes, widened):
 def test_hybrid_now_does_too():
     result = sd.train(Moved(origin=1e7), method="hybrid", iterations=50, device="cpu", threads=1)
     assert result.test.mean == pytest.approx(optimum(), rel=0.005)
+    assert "float64" in str(result)

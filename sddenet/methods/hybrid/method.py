@@ -15,6 +15,7 @@ from sddenet.evaluation.scoring import cover, trajectories
 from sddenet.methods.calibration import initialise_scaling
 from sddenet.methods.direct.descent import Descent
 from sddenet.methods.direct.evidence import add_evidence
+from sddenet.methods.direct.method import WIDENED
 from sddenet.methods.direct.settings import BATCH, require_room, resolve
 from sddenet.methods.direct.starts import Start
 from sddenet.methods.direct.validation import spread_of
@@ -261,9 +262,10 @@ class HybridNow(Method[Result]):
 
     def result(self, problem: dict[str, Any]) -> Result:
         state, versions = self.current, provenance.library_versions()
+        notes = [WIDENED, *state.notes] if self.descent.state.widened else [*state.notes]
         return Result(
             self.policy, problem, self.settings, versions, curve_arrays(self.curve), state.iteration,
-            levelled_off=state.agreed or None, notes=[*state.notes],
+            levelled_off=state.agreed or None, notes=notes,
         )  # fmt: skip
 
     def finish(self, outcome: Result) -> None:
