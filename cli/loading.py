@@ -20,6 +20,7 @@ from sddenet.model.problem import Problem
 from sddenet.problems import BUILT_IN, PDES
 from sddenet.results.effects import require_effects
 from sddenet.results.provenance import note_typed
+from sddenet.results.storage import load_kind
 from sddenet.support import checks
 from sddenet.support.mpi import launched_ranks
 
@@ -107,6 +108,27 @@ def find_problem(spec: str) -> Any:
     if file.endswith(".py"):
         return _from_file(Path(file).expanduser(), name)
     return NAMED[checks.choice("problem", spec.strip().lower(), [*NAMED, "FILE.py:Class"])]
+
+
+def find_start(spec: str, problem: Any) -> Any:
+    """The policy, rule or constant that `--start` names."""
+    spec = spec.strip()
+    file, _, name = spec.rpartition(":")
+    if spec.endswith(".h5") or (Path(spec).is_file() and not spec.endswith(".py")):
+        return load_kind(Path(spec).expanduser(), "run")
+    if not file.endswith(".py"):
+        if isinstance(value := parse_value(spec), int | float | list):
+            return value
+        if callable(rule := getattr(problem, spec, None)):
+            return rule
+        raise ValueError(
+            f"--start {spec} is no method of {type(problem).__name__}. "
+            "Give one's name, a number, a list such as 0.5,1, FILE.h5 or FILE.py:function."
+        )
+    if not (path := Path(file).expanduser()).is_file():
+        raise ValueError(f"There is no file {path}. Give the rule as FILE.py:function.")
+    found = {key: value for key, value in vars(run_file(path)).items() if inspect.isfunction(value)}
+    return found[checks.choice(f"function in {path}:", name, found)]
 
 
 def _like(name: str, value: Any, current: Any) -> Any:

@@ -33,6 +33,10 @@ def gradcheck(spec: str, assignments: tuple[str, ...], preset: str | None, as_js
         problem = loading.build_problem(loading.find_problem(spec), values)
         network = as_network(loading.network_settings(values, settings), LSTM())
         check = checking.gradcheck(problem, presets.paper_network(problem, network) if preset else network, **settings)
-    report(as_json, {"error": check.error, "passed": check.passed, "errors": check.errors}, str(check))
+    report(
+        as_json,
+        {"error": check.error, "passed": check.passed, "errors": check.errors, "jumps": check.jumps},
+        str(check),
+    )
     if not check.passed:
         raise SystemExit(1)

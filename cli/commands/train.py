@@ -16,6 +16,9 @@ from sddenet.cli.output import aside, free_name, report_saved
 @options.problem_options()
 @click.option("--method", metavar="NAME", help="global (default), or hybrid for Hybrid-Now.")
 @click.option(
+    "--start", metavar="WHAT", help="Begin from a constant, FILE.h5, a method of the problem, or FILE.py:function."
+)
+@click.option(
     "--guide", metavar="NAME", help="Whose paths Hybrid-Now starts on: global (default), constant or FILE.h5."
 )
 @options.network_options
@@ -42,6 +45,7 @@ def train(
         values = loading.parse_assignments(assignments)
         problem = loading.build_problem(loading.find_problem(spec), values)
         network = loading.network_settings(values, settings)
+        settings["start"] = settings["start"] and loading.find_start(settings["start"], problem)
         if (guide := settings["guide"]) and (guide.endswith(".h5") or Path(guide).is_file()):
             settings["guide"] = load_kind(guide, "run").policy
         if out is None and not settings["resume"]:

@@ -11,6 +11,7 @@ from sddenet.engine.device import Device
 from sddenet.model.risk import Risk
 from sddenet.model.sampling import Sampler
 from sddenet.model.traced import Model
+from sddenet.model.variants import jumps_of
 from sddenet.policies.policy import Policy
 from sddenet.support.checks import Array
 from sddenet.support.errors import REMEDY, DivergenceError
@@ -20,6 +21,10 @@ from .divergence import explain
 from .scorer import Scorer
 
 TOLERANCE = 1e-6
+JUMPS_LEFT_OUT = (
+    "This is the gradient of each path. It leaves out the jumps that the control can move ({}), "
+    "so it is not that of the objective. Training gives them a slope."
+)
 STEP_SIZES = (1e-5, 1e-6, 1e-4, 1e-7, 1e-3, 1e-8)  # small ones avoid kinks, and large ones rounding
 
 
@@ -27,6 +32,7 @@ STEP_SIZES = (1e-5, 1e-6, 1e-4, 1e-7, 1e-3, 1e-8)  # small ones avoid kinks, and
 class GradientCheck:
     errors: dict[str, float]  # by weight matrix
     violations: float  # the share of paths on which the penalty was active
+    jumps: int = 0  # comparisons and roundings that the control can change, which this gradient leaves out
 
     @property
     def error(self) -> float:
@@ -39,7 +45,8 @@ class GradientCheck:
     def __str__(self) -> str:
         verdict = "passed" if self.passed else "FAILED"
         verdict += f": the worst relative error is {self.error:.1e}, the limit {TOLERANCE:g}"
-        return table([*((name, f"{error:.1e}") for name, error in self.errors.items()), ("result", verdict)])
+        rows = [*((name, f"{error:.1e}") for name, error in self.errors.items()), ("result", verdict)]
+        return table([*rows, ("note", JUMPS_LEFT_OUT.format(self.jumps))] if self.jumps else rows)
 
 
 def check_gradient(
@@ -79,6 +86,7 @@ def check_gradient(
             flat = flat and estimate == slope == 0
             if errors[name] < TOLERANCE / 10:
                 break
-    if flat:
+    jumps = sum(map(len, jumps_of(model)))
+    if flat and not jumps:
         raise ValueError("There is no gradient to check: no weight affects the objective. Try another seed or policy.")
-    return GradientCheck(errors, float(np.mean(scores.shortfall > 0)))
+    return GradientCheck(errors, float(np.mean(scores.shortfall > 0)), jumps)

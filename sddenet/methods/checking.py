@@ -8,6 +8,7 @@ import numpy as np
 
 from sddenet.engine.device import choose_device
 from sddenet.evaluation.gradients import GradientCheck, check_gradient
+from sddenet.evaluation.scoring import cover
 from sddenet.kernels.rollout import controls
 from sddenet.model.problem import Problem
 from sddenet.model.risk import Risk, as_risk
@@ -19,6 +20,7 @@ from sddenet.support import checks
 
 from .calibration import initialise_scaling
 from .constant import best_constant
+from .direct.smoothing import Smoother
 from .pilot import Pilot
 
 
@@ -41,12 +43,13 @@ def gradcheck(
 ) -> GradientCheck:  # fmt: skip
     """Compare the adjoint with central differences in float64, for each weight matrix."""
     model, chosen, risk = Model(problem), choose_device(device, threads), as_risk(risk)
-    model.require_control()
+    Smoother(model).require_control()
     paths = checks.whole("paths", 32 if paths is None else paths, 1, 2**20)
     seed = checks.whole("seed", seed, 0)
     rng = generator(seed, "gradcheck")
     policy = LSTM() if policy is None else getattr(policy, "policy", policy)
     if isinstance(policy, Network):
+        cover(model, policy)
         policy = _untrained(model, policy, seed, risk, rng)
     elif not isinstance(policy, Policy):
         raise TypeError(f"gradcheck needs a network, such as sd.LSTM(), or a trained policy, not {policy!r}.")

@@ -13,11 +13,18 @@ from typing import Any
 import numpy as np
 
 from sddenet.engine.base import Engine
+from sddenet.policies.policy import Policy
 
 from .adam import Adam
 from .base import Optimiser
 
+SOAP_PACE = 2.0  # in `train`, its learning rate is this many times Adam's
+SOAP_SIDE = 512  # of the largest weight matrix that it takes on there, as its cost grows with the cube
 MEMORY = 0.95  # of the running covariances, which take in every other gradient
+
+
+def soap_suits(policy: Policy) -> bool:
+    return max(max(matrix.shape) for matrix in policy.weights.values()) <= SOAP_SIDE
 
 
 def refresh_interval(shapes: Iterable[tuple[int, ...]]) -> int:

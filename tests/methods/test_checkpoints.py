@@ -14,7 +14,7 @@ from processes import QUICK, SDDENET, TRACKING, assert_same_run, finish, invoke,
 import sddenet as sd
 from sddenet.engine import cache
 from sddenet.engine.cpu import CpuEngine
-from sddenet.methods.direct.method import with_half_step
+from sddenet.methods.direct.halving import with_half_step
 from sddenet.methods.stepper import Stepper
 from sddenet.support import interrupts
 

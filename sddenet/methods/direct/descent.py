@@ -23,7 +23,7 @@ from sddenet.model.traced import Model
 from sddenet.optimisers.adam import clipped_adam, textbook_adam
 from sddenet.optimisers.base import NewOptimiser
 from sddenet.optimisers.schedule import FIRST_ROUND
-from sddenet.optimisers.soap import Soap
+from sddenet.optimisers.soap import SOAP_PACE, Soap
 from sddenet.policies.networks import Network
 from sddenet.policies.policy import Policy, new_policy
 from sddenet.results.result import CurvePoint
@@ -34,10 +34,9 @@ from .search import Move, Search, SearchState
 from .settings import Settings
 from .smoothing import Smoother, Softness
 from .starts import Start, footing, opened
-from .validation import Validation
+from .validation import Validation, settled_share
 from .workshop import Workshop
 
-SOAP_PACE = 2.0  # times Adam's learning rate
 JUMP_BATCH = 4  # times the batch, as only the paths near a jump feel its slope
 SETBACKS = 3  # rounds that may end worse than they began; each halves the rate
 RETREATS = 3  # times that a diverging run goes back and cuts its rate to a third, before it gives up
@@ -126,11 +125,16 @@ class Descent:
         self.curve = (self.validation.point(0, watch.run(self.stepper.engine)),)
 
     def checkpoint(self) -> dict[str, Any]:
-        return vars(self.state) | vars(self.search_state) | vars(self.softness) | self.stepper.state()
+        return (
+            vars(self.state)
+            | self.stepper.state()
+            | {"search": vars(self.search_state), "softness": vars(self.softness)}
+        )
 
     def restore(self, checkpoint: dict[str, Any]) -> None:
         self.state = restored(DescentState, checkpoint)
-        self.search_state, self.softness = restored(SearchState, checkpoint), restored(Softness, checkpoint)
+        self.search_state = restored(SearchState, checkpoint.get("search", {}))
+        self.softness = restored(Softness, checkpoint.get("softness", {}))
         self.stepper = self._new_stepper(checkpoint["current"], self.state.reviewed)
         self.stepper.restore(checkpoint)
 
@@ -297,7 +301,8 @@ class Descent:
         else:
             last = schedule.iterations is None and span.stop == schedule.ends[-1]
             effort = len(span) * self._batch_factor(span)
-            judgement = self.validation.judge_round(state.best, policy, effort, state.start_loss, last)
+            share = settled_share(effort, self.search_state.soap, last)
+            judgement = self.validation.judge_round(state.best, policy, effort, state.start_loss, share)
         state.levelled_off, state.flat = judgement.levelled_off, not self.stepper.optimiser.state()["square"].any()
         state.travel = sum(self._rate(iteration, span) for iteration in span)
         if not judgement.worse:

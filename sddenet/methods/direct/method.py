@@ -10,62 +10,26 @@ from sddenet.engine.device import Device
 from sddenet.evaluation.scoring import cover
 from sddenet.methods.method import Context, Method, Progress, with_saved
 from sddenet.methods.runner import run
-from sddenet.model.parameters import rebuilt
 from sddenet.model.problem import Problem
 from sddenet.model.traced import Model
-from sddenet.policies.networks import LSTM, Network, as_network, network_from
+from sddenet.policies.networks import Network, as_network, network_from
 from sddenet.policies.policy import Policy
 from sddenet.results import provenance
 from sddenet.results.result import Result, curve_arrays, curve_points
 from sddenet.support.errors import DivergenceError, StoppedWarning
 from sddenet.support.interrupts import Stop
-from sddenet.tracing.terms import Term
 
 from .descent import Descent
 from .evidence import add_evidence
+from .halving import with_half_step
 from .settings import ASKED, require_room, resolve
 from .smoothing import Smoother
-from .starts import read_start
+from .starts import name_of, network_of, read_start
 from .verdict import doubts
 
 WIDENED = "Training ran in float64, as float32 cannot resolve this problem."
 HELD = "The best constant control beat the trained policy, and has taken its place."
 DEAD_OUTPUT = "A ReLU output ended dead: its control is always at the bound. Use output='smooth'."
-
-
-def with_half_step(model: Model) -> Problem:
-    problem = model.problem
-    if isinstance(getattr(type(problem), "steps", None), property):
-        raise ValueError(f"{model.name} derives `steps`, so it cannot be doubled. Train a finer problem yourself.")
-    finer = Model(rebuilt(problem, {"steps": 2 * problem.steps}))
-    if _shrinks(model.read, finer.read):
-        raise ValueError(
-            f"With half the step, a delay of {model.name} gets shorter, so it would be another problem. The weights "
-            "of `weighted` go by steps: work them out from `self.steps`, or use `lag` or `integral`, which go by time."
-        )
-    return finer.problem
-
-
-def _shrinks(terms: list[Term], finer: list[Term]) -> bool:
-    """Whether some term has no counterpart that reaches as far back in time, to within one of its steps."""
-    return any(
-        term.steps > 1
-        and not any(
-            other.signal == term.signal and 2 * term.steps - 2 <= other.steps and other.steps > term.steps
-            for other in finer
-        )
-        for term in terms
-    )
-
-
-def _network_of(start: Any, asked: Any) -> Network:
-    """The default network. A policy to start from brings its own."""
-    start = getattr(start, "policy", start)
-    if type(start) is not Policy:
-        return LSTM()
-    if asked is not None:
-        raise ValueError("A policy given as `start` keeps its own network. Leave the network out.")
-    return start.network
 
 
 class GlobalMethod(Method[Result]):
@@ -74,7 +38,7 @@ class GlobalMethod(Method[Result]):
     def __init__(
         self, problem: Problem, policy: Any, start: Any, asked: dict[str, Any], half_step: bool, saved: Result | None
     ) -> None:
-        default = network_from(saved.settings["network"]) if saved else _network_of(start, policy)
+        default = network_from(saved.settings["network"]) if saved else network_of(start, policy)
         self.problem, self.given = problem, start
         self.first, self.resolved, self.settings = resolve(
             problem, as_network(policy, default), with_saved(asked, saved)
@@ -87,6 +51,8 @@ class GlobalMethod(Method[Result]):
         if saved and saved.finished and half_step and not had_half_step:
             provenance.refuse_changes("the run", ["it finished without the half step"])
         self.settings |= {"method": "global", "half_step": bool(half_step or had_half_step)}
+        if named := name_of(start) or (saved and saved.settings.get("start")):
+            self.settings["start"] = named
 
     def describe(self, device: Device) -> dict[str, Any]:
         require_room(self.problem, self.first, self.resolved, device)
@@ -164,10 +130,14 @@ class GlobalMethod(Method[Result]):
                 outcome.notes.append(f"There is no result at half the step. {error}")
 
     def _trained_again(self, problem: Problem) -> Result:
-        network, asked = self.descent.state.best.network, {name: self.settings[name] for name in ASKED}
+        network: Network | None = self.descent.state.best.network
+        asked = {name: self.settings[name] for name in ASKED}
+        start = None
+        if "start" in self.settings:  # which may be tied to this grid, or no longer at hand
+            network, start = None, self.descent.policy
         options = replace(self.descent.context.options, callback=None, out=None, resume=False)
         with warnings.catch_warnings(action="ignore", category=StoppedWarning):
-            result = run(Result, lambda saved: GlobalMethod(problem, network, self.given, asked, False, saved), options)
+            result = run(Result, lambda saved: GlobalMethod(problem, network, start, asked, False, saved), options)
         if not result.finished:
             raise Stop
         return result

@@ -17,6 +17,7 @@ import numpy as np
 from sddenet.evaluation.intervals import mean_and_error
 from sddenet.model.sampling import has_random_history
 from sddenet.optimisers.schedule import FIRST_ROUND
+from sddenet.optimisers.soap import soap_suits
 from sddenet.policies.networks import Network
 from sddenet.policies.policy import Policy, constant_policy, new_policy
 from sddenet.support.checks import Array
@@ -38,13 +39,12 @@ FIRST_SCOUTS = (
     Orders(push=-1.0),
 )
 LATER_SCOUTS = Orders(curve=0.5, feedback=0.5, generations=50), Orders(curve=0.5, generations=50)
-LATER_HORIZONS = 2 / 3, 1 / 2, 1 / 3, 1, 1 / 6  # shares of the steps that they cover
+LATER_HORIZONS = 2 / 3, 1 / 2, 1, 2 / 3, 1 / 2, 1 / 3  # shares of the steps that they cover
 FIRST_RIVALS, FEWEST_RIVALS, MOST_RIVALS = 2, 8, 14  # on rugged ground; the first come from the first scouts
 RIVAL_LESSONS, RIVAL_GROWTH = 2, 1.3
 PROMISING = 0.02  # of the gain over the best constant or the loss, whichever is less: a scout's lead that earns a race
 RIDGE = 0.03  # of the same: how far a blend of two scouts is worse than both
-MATCH = 0.03  # of the same: two starts this close agree
-SOAP_SIDE = 512  # of the largest weight matrix that SOAP takes on, as its cost grows with the cube
+MATCH = 0.01  # of the same: two starts this close agree
 
 
 @dataclass(frozen=True)
@@ -195,7 +195,7 @@ class Search:
             later = index - FIRST_RIVALS
             workshop = whole.until(math.ceil(steps * LATER_HORIZONS[later % len(LATER_HORIZONS)]))
             scouts = Scouts(workshop, self.fresh(workshop), self.constant, cast(Array, state.reach))
-            rule = scouts.rule(scouts.send(LATER_SCOUTS[later // 3 % len(LATER_SCOUTS)], "scout"))
+            rule = scouts.rule(scouts.send(LATER_SCOUTS[later // 2 % len(LATER_SCOUTS)], "scout"))
         scales = cast(Array, state.reach) / 4
         policy = scaled_for(workshop, self.fresh(workshop), rule, scales, state.clipped)
         goal, constant_loss = workshop.loss(rule), workshop.loss(constant_policy(workshop.model, self.constant))
@@ -234,5 +234,4 @@ class Search:
             softness = replace(softness, feedback=bool(gain > 3 * error))
             best = full if softness.feedback else without
         hard = bool(state.rivals) or bool(workshop.smoother.jumps) or softness.hinge_widths is not None
-        small = max(max(matrix.shape) for matrix in best.weights.values()) <= SOAP_SIDE
-        return Move(best, replace(state, soap=hard and small), softness)
+        return Move(best, replace(state, soap=hard and soap_suits(best)), softness)

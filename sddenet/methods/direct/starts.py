@@ -14,7 +14,7 @@ from sddenet.methods.calibration import initialise_scaling
 from sddenet.methods.constant import best_constant, reach_of
 from sddenet.methods.pilot import Pilot
 from sddenet.model.traced import Model
-from sddenet.policies.networks import Network
+from sddenet.policies.networks import LSTM, Network
 from sddenet.policies.policy import Policy
 from sddenet.policies.regrid import regridded
 from sddenet.support import checks
@@ -45,13 +45,35 @@ class Footing(NamedTuple):
     scales: Array
 
 
+def name_of(start: Any) -> str | None:
+    """What the file records of a start."""
+    start = getattr(start, "policy", start)
+    if isinstance(start, Network):
+        raise TypeError(f"`start` is a rule, a constant or a trained policy. Give {start!r} as the network.")
+    if start is None:
+        return None
+    if isinstance(start, Policy):
+        return f"a policy of {start.steps} steps over {start.horizon:g}"
+    if callable(start):
+        return f"the rule {getattr(start, '__name__', type(start).__name__)}"
+    return f"the constant {checks.real_array('start', start).tolist()}"
+
+
+def network_of(start: Any, asked: Any) -> Network:
+    """The default network. A policy to start from brings its own."""
+    start = getattr(start, "policy", start)
+    if type(start) is not Policy:
+        return LSTM()
+    if asked:
+        raise ValueError("A policy given as `start` keeps its own network. Leave the network out.")
+    return start.network
+
+
 def read_start(model: Model, given: Any) -> Start:
     """This lengthens the model's past to what a rule reads."""
     given = getattr(given, "policy", given)
     if given is None or type(given) is Policy:
         return Start(policy=given)
-    if isinstance(given, Network):
-        raise TypeError(f"`start` is a rule, a constant or a trained policy. Give {given!r} as the network.")
     start = as_policy(model, given)  # which checks a constant's shape
     if not isinstance(start, Policy):
         cover(model, start)

@@ -24,9 +24,9 @@ from .settings import Settings
 CURVE_PATHS, PRESET_CURVE_PATHS = 512, 256
 ROUND_PATHS, MOST_ROUND_PATHS = 8192, 2**17  # for judging a round, the first per thousand of its iterations
 NORMAL_RANGE = 3.3  # standard deviations between the quantiles at 5% and 95%
-# Shares of the gain so far or of the loss, whichever is less. A thousand more iterations must promise the first.
-# A run that reaches its longest length has levelled off if another round promises less than the second.
-SETTLED, IMMATERIAL = 3e-5, 3e-3
+# Shares of the gain so far or of the loss, whichever is less. A thousand more iterations must promise the first, or on
+# a problem that has proved hard, the second. A run at its longest has levelled off if a round promises under the third.
+SETTLED, SETTLED_HARD, IMMATERIAL = 3e-5, 2e-4, 3e-3
 PRESET_GAIN = 1e-4  # of the spread or the whole gain: less in the last quarter counts as level
 
 
@@ -39,6 +39,10 @@ def spread_of(losses: Array, start_loss: float) -> float:
     """The scale that gains are measured on: that of the paths' losses, or without noise, the gain so far."""
     low, high = np.quantile(losses, [0.05, 0.95])
     return float(high - low) / NORMAL_RANGE or float(np.nan_to_num(start_loss - losses.mean(), posinf=0.0))
+
+
+def settled_share(effort: int, hard: bool, last: bool) -> float:
+    return IMMATERIAL if last else (SETTLED_HARD if hard else SETTLED) * math.sqrt(effort / 1000)
 
 
 class Validation:
@@ -56,8 +60,8 @@ class Validation:
             objective = self.model.sign * self.curve.costs(scores).mean()
             return CurvePoint(iteration, self.context.clock(), float(objective), float(scores.penalty.mean()))
 
-    def judge_round(self, before: Policy, after: Policy, effort: int, start_loss: float, last: bool) -> Judgement:
-        """`effort` is the round's iterations, times its multiple of the batch."""
+    def judge_round(self, before: Policy, after: Policy, effort: int, start_loss: float, share: float) -> Judgement:
+        """`effort` is the round's iterations, times its multiple of the batch. `share` is from `settled_share`."""
         scorer = self.scorer(min(ROUND_PATHS * max(effort // 1000, 1), MOST_ROUND_PATHS))
         earlier, losses = (scorer.capped_losses(scorer.run(scorer.engine(policy))) for policy in (before, after))
         if not (np.isfinite(earlier).all() and np.isfinite(losses).all()):
@@ -66,7 +70,6 @@ class Validation:
         worse = gain < -2 * error
         # The next round may bring half as much. A large error means that the policy is still moving.
         promise = (-gain if worse else max(gain, 0) / 2) + error
-        share = IMMATERIAL if last else SETTLED * math.sqrt(effort / 1000)
         least = share * min(start_loss - losses.mean(), abs(losses.mean()))
         if promise < least or not worthwhile(promise, spread_of(losses, start_loss), effort):
             return Judgement(True, worse)

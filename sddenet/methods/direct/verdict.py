@@ -58,7 +58,7 @@ def _tail_decides(losses: Array) -> bool:
 
 
 def doubts(result: Result, descent: Descent, losses: Array) -> list[str]:
-    """Reasons not to trust that the policy is near the best, whatever its last round gained. `losses` are the test's."""
+    """Reasons to doubt that the policy is near the best, whatever its last round gained. `losses` are the test's."""
     state, test = descent.state, cast(Estimate, result.test)
     rugged = (descent.search_state.rivals or 0) >= FEWEST_RIVALS
     rule_losses = descent.search_state.rule_losses

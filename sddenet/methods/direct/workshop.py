@@ -21,6 +21,7 @@ from sddenet.model.sampling import Sampler, generator
 from sddenet.model.traced import Model
 from sddenet.model.variants import shortened
 from sddenet.optimisers.adam import clipped_adam
+from sddenet.optimisers.soap import SOAP_PACE, Soap, soap_suits
 from sddenet.policies.policy import Policy
 from sddenet.support.checks import Array
 from sddenet.tracing.graph import Graph
@@ -86,9 +87,10 @@ class Workshop:
         """One warm-up and decay."""
         batch = min(self.settings.batch_size, LEG_BATCH * (8 if risk else 1))
         sampler = self.sampler(f"{iterations} iterations", self.settings.dtype)
-        stepper = Stepper(model, sampler, policy, self.device, batch, clipped_adam, risk=risk, poll=self.poll)
+        new_optimiser, pace = (Soap, SOAP_PACE) if soap_suits(policy) else (clipped_adam, 1.0)
+        stepper = Stepper(model, sampler, policy, self.device, batch, new_optimiser, risk=risk, poll=self.poll)
         stepper.set_level(Scorer(model, sampler, batch, self.device, poll=self.poll))
-        stepper.descend(iterations, self.settings.schedule.peak)
+        stepper.descend(iterations, pace * self.settings.schedule.peak)
         return stepper.policy
 
     def trained(self, policy: Policy, iterations: int) -> Policy:
