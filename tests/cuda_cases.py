@@ -8,6 +8,7 @@ from scipy.special import erf
 import sddenet as sd
 from sddenet.engine import new_engine
 from sddenet.engine.device import Device
+from sddenet.methods.direct.smoothing import Smoother, Softness
 from sddenet.model.sampling import Sampler
 from sddenet.model.traced import Model
 from sddenet.policies.networks import SlopedMLP
@@ -67,7 +68,13 @@ class Sloped(OwnNoise):
         return x[0] * x[1]
 
 
+class Jumpy(OwnNoise):
+    def running(self, t, x, u):
+        return np.where((x[0] > u[0]) | (x[1] < 0), x[2], 2.0) + np.floor(x[1]) + np.sign(u[1])
+
+
 CASES = {
+    "jumps": (Jumpy, sd.LSTM(3), None),
     "lstm": (Everything, sd.LSTM(3), None),
     "plain lstm": (Everything, sd.LSTM(5, inputs="state", plain=True, output="relu"), sd.CVaR(0.5)),
     "gru": (OwnNoise, sd.GRU(3), sd.Entropic(0.1)),
@@ -81,6 +88,9 @@ CASES = {
 def outcome(problem, network, risk, device, paths, dtype="float64"):
     """Each path's objective and penalty, and the gradient, with random weights."""
     model, rng = Model(problem), np.random.default_rng(1)
+    if (smoother := Smoother(model)).jumps:
+        ones = np.ones(sum(node.size for node in smoother.jumps))
+        model = smoother.smoothed(model, Softness(ones, ones, ones, np.array([0.5, 2.0]), feedback=False))
     policy = new_policy(model, network, True, rng)
     if not policy.network.plain:
         policy = policy.with_weights(

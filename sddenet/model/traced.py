@@ -248,5 +248,6 @@ class Model:
             raise ValueError(
                 f"No control affects the objective of {self.name}, so there is nothing to train. "
                 "Use u in `running`, or in `drift` or `diffusion` with x in `running` or `terminal`. "
-                "Comparisons and np.sign pass no gradient, and neither does a lag as long as the horizon."
+                "A test for equality passes no gradient, and neither does a lag as long as the horizon. "
+                "Comparisons pass one only in `train`'s default recipe."
             )

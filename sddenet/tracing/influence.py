@@ -16,10 +16,14 @@ from .operations import ELEMENTWISE
 Flags = Callable[[Node], Array]  # for an input or a delay term, whether each component is influenced
 
 
+def _nonzero(node: Node) -> Array:
+    return np.asarray(node.detail.any(axis=0)) if node.op == "constant" else np.ones(node.size, bool)
+
+
 def _through_product(node: Node, left: Array, right: Array) -> Array:
     """A fixed zero in either factor lets nothing through."""
     rows, depth, cols = node.detail
-    a, b = (arg.detail.any(axis=0) if arg.op == "constant" else np.ones(arg.size, bool) for arg in node.args)
+    a, b = map(_nonzero, node.args)
     return np.ravel(
         left.reshape(rows, depth) @ b.reshape(depth, cols) | a.reshape(rows, depth) @ right.reshape(depth, cols)
     )
@@ -32,6 +36,10 @@ def influenced(nodes: Iterable[Node], leaves: Flags) -> dict[Node, Array]:
         args = [flags[arg] for arg in node.args]
         if not args:
             flags[node] = np.zeros(node.size, bool) if node.op == "constant" else leaves(node)
+        elif node.op == "multiply":  # a fixed zero lets nothing through
+            flags[node] = np.broadcast_to(
+                args[0] & _nonzero(node.args[1]) | args[1] & _nonzero(node.args[0]), node.size
+            )
         elif node.op in ELEMENTWISE:
             flags[node] = np.broadcast_to(functools.reduce(np.logical_or, args), node.size)
         elif node.op == "matmul":

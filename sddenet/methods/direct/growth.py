@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from dataclasses import replace
 
 import numpy as np
@@ -18,6 +19,7 @@ NUDGE = 1e-4  # of a control's scale
 TAME, EXPLOSIVE = 5.0, 10.0
 FEWEST_STEPS = 4
 STAGE_ITERATIONS = 150
+LEAST_GROWTH, MOST_GROWTH = 1.25, 2.0  # of the horizon, from one stage to the next
 
 
 def tame_steps(pilot: Pilot, control: Array, scales: Array) -> int:
@@ -37,6 +39,19 @@ def tame_steps(pilot: Pilot, control: Array, scales: Array) -> int:
             if (growth > EXPLOSIVE).any():
                 found = min(found, first + 2 * int(spans[np.argmax(growth > TAME)]))
     return found
+
+
+def distances(states: Array) -> Array:
+    """(times, state_dim): the furthest that the typical one of these paths has been from its start so far."""
+    with np.errstate(all="ignore"):
+        return np.maximum.accumulate(np.mean(abs(states - states[:, :1]), axis=0, dtype=float))
+
+
+def next_steps(pilot: Pilot, policy: Policy, steps: int) -> int:
+    """A policy that was trained on `steps` goes on for as long as its paths stay tame."""
+    distance = distances(pilot.record(policy).x)
+    tame = ((distance <= TAME * distance[steps]) | (distance[steps] == 0)).all(axis=1).sum() - 1
+    return min(int(np.clip(tame, math.ceil(LEAST_GROWTH * steps), MOST_GROWTH * steps)), pilot.model.steps)
 
 
 def over_steps(policy: Policy, model: Model) -> Policy:

@@ -34,7 +34,8 @@ CANDIDATES, ELITE, PATHS = 96, 16, 16  # of a generation
 LEARNING = 0.4  # how far a generation moves the deviations
 POLISH_ITERATIONS, POLISH_BATCH, POLISH_RATE = 80, 32, 0.04
 COMPARED_PATHS = 256
-PAIRS, CONCAVE = 64, 0.01  # the latter of the typical difference within a pair
+RAYS, RAY_POINTS = 32, 8
+CONCAVE = 0.01  # of a ray's range of losses: a second difference below minus this is a bend the wrong way
 
 
 class Orders(NamedTuple):
@@ -59,7 +60,7 @@ class Scouts:
         inside = np.minimum(reach, (high - low) / 2) / 2
         centre = np.clip(constant, low + inside, high - inside)
         standardise = initialise_scaling(workshop.pilot, fresh, centre, reach).inputs
-        self.hats = hats = np.hstack([_hats(model.steps, min(knots, model.steps)) for knots in KNOTS])
+        hats = np.hstack([_hats(model.steps, min(knots, model.steps)) for knots in KNOTS])
         curves = as_traced(Node("constant", hats.shape[1], (), hats))
         self.features, self.observed = join([standardise(observation_of(model, fresh)), curves]), len(standardise)
         self.model = variant(model, observe=Graph([self.features.node]))
@@ -116,18 +117,20 @@ class Scouts:
         return scout
 
     def looks_convex(self) -> bool:
-        """Whether, for random pairs of curves in time, the curve midway never loses more than their mean."""
-        draws = self.workshop.rng("pairs").standard_normal((2, PAIRS, len(self.engine.weights)))
-        ends = draws * self._weights(0.0, 0.45, 0.45)
-        weights = self.blank.layout.output.rows, self.features.size + 2
-        # Each is scaled to stay within the bounds, where the control is linear in the weights.
-        rows, outputs = ends.reshape(2, PAIRS, *weights), self.blank.outputs
-        swings = outputs.scale[:, None] * (rows[..., self.observed : -2] @ self.hats.T + rows[..., -1:])
-        room = np.where(swings > 0, (outputs.high - outputs.offset)[:, None], (outputs.low - outputs.offset)[:, None])
+        """Whether the loss is convex along rays from the centre, each a push that lasts for part of the horizon."""
+        rng, outputs, knots = self.workshop.rng("rays"), self.blank.outputs, min(KNOTS[-1], self.model.steps)
+        rays = np.zeros((2, RAYS // 2, self.model.m, self.features.size + 2))
+        for index, (ray, opposite) in enumerate(rays.swapaxes(0, 1)):
+            first = rng.integers(knots) if index % 2 else 0
+            window = (np.arange(knots) >= first) & (np.arange(knots) < first + math.ceil(knots * rng.random() ** 2))
+            signs = rng.choice([-1.0, 1.0], self.model.m)
+            for weights, sign in (ray, signs), (opposite, -signs):  # within the bounds, so that nothing is clipped
+                push = np.clip(sign * outputs.scale, outputs.low - outputs.offset, outputs.high - outputs.offset)
+                weights[:, -2 - knots : -2] = np.outer(push / outputs.scale, window)
+        points = rays.reshape(RAYS, 1, -1) * np.linspace(0, 1, RAY_POINTS)[:, None]
         with np.errstate(all="ignore"):
-            rows /= np.maximum(np.nan_to_num(swings / room).max(axis=-1, keepdims=True), 1.0)
-            first, second, middle = np.split(self.losses(np.vstack([*ends, ends.mean(axis=0)]), PATHS).mean(axis=1), 3)
-            return bool(np.all(middle - (first + second) / 2 <= CONCAVE * np.median(abs(first - second))))
+            losses = self.losses(points.reshape(RAYS * RAY_POINTS, -1), PATHS).mean(axis=1).reshape(RAYS, -1)
+            return bool(np.all(np.diff(losses, 2) >= -CONCAVE * np.ptp(losses, axis=1, keepdims=True)))
 
     def losses(self, scouts: Array, paths: int = COMPARED_PATHS) -> Array:
         """(scouts, paths), and infinite where they are not finite."""

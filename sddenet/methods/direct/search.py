@@ -23,7 +23,7 @@ from sddenet.policies.policy import Policy, constant_policy, new_policy
 from sddenet.support.checks import Array
 from sddenet.tracing.graph import Graph
 
-from .growth import grown, over_steps, with_clock
+from .growth import grown, next_steps, over_steps, with_clock
 from .imitation import LESSONS, has_learned, scaled_for, taught
 from .scouts import Orders, Scouts
 from .smoothing import Softness
@@ -130,7 +130,7 @@ class Search:
         model = self.workshop.model
         policy = over_steps(grown(self.workshop, replace(best, clock=0 * best.clock), steps), model)
         if steps < model.steps:
-            return policy, replace(state, steps=min(2 * steps, model.steps))
+            return policy, replace(state, steps=next_steps(self.workshop.pilot, policy, steps))
         return with_clock(policy, self.fresh(self.workshop).clock), replace(state, steps=None)
 
     def _whole_scouts(self, state: SearchState) -> Scouts:

@@ -15,7 +15,7 @@ from sddenet.methods.constant import best_constant, reach_of
 from sddenet.methods.pilot import Pilot
 from sddenet.model.traced import Model
 from sddenet.policies.networks import LSTM, Network
-from sddenet.policies.policy import Policy
+from sddenet.policies.policy import Policy, constant_policy
 from sddenet.policies.regrid import regridded
 from sddenet.support import checks
 from sddenet.support.checks import Array
@@ -26,6 +26,8 @@ from .growth import FEWEST_STEPS, over_steps, tame_steps
 from .imitation import scaled_for
 from .search import SearchState, is_searchable
 from .workshop import Workshop
+
+OVERFLOWING = 1e50  # a state this large fails by its size, and not by leaving some function's range
 
 
 class Start(NamedTuple):
@@ -85,15 +87,15 @@ def read_start(model: Model, given: Any) -> Start:
 
 
 def _finite_part(workshop: Workshop) -> tuple[Pilot, Array, Array]:
-    """The best constant and its scales. The horizon is halved until some constant stays finite on it."""
+    """The best constant and its scales. If the paths overflow under all, the horizon is halved until they do not."""
+    pilot = workshop.pilot
     try:
-        return workshop.pilot, *best_constant(workshop.pilot)
+        return pilot, *best_constant(pilot)
     except DivergenceError:
-        if (steps := workshop.model.steps // 2) >= 4 * FEWEST_STEPS:
+        states = pilot.record(constant_policy(pilot.model)).x
+        if (abs(states[np.isfinite(states)]) > OVERFLOWING).any() and pilot.model.steps >= 2 * FEWEST_STEPS:
             with suppress(DivergenceError):
-                pilot, constant, scales = _finite_part(workshop.until(steps))
-                if tame_steps(pilot, constant, scales) < pilot.model.steps:  # so instability is the cause
-                    return pilot, constant, scales
+                return _finite_part(workshop.until(pilot.model.steps // 2))
         raise
 
 
@@ -118,6 +120,7 @@ def opened(workshop: Workshop, fresh: Policy, start: Start, found: Footing) -> t
         policy = scaled_for(workshop, fresh, start.rule, scales, state.clipped)
         return policy, scales, replace(state, lesson=0, rule_losses=workshop.losses(start.rule))
     control = found.tame_constant if start.constant is None else start.constant
+    scales = np.maximum(scales, abs(control - found.tame_constant) / 2)
     policy = initialise_scaling(pilot, over_steps(fresh, pilot.model), control, scales, state.clipped)
     if pilot.model.steps < model.steps:
         state = replace(state, steps=pilot.model.steps)

@@ -12,6 +12,7 @@ from sddenet.results.result import Result
 from sddenet.support.checks import Array
 
 from .descent import SETBACKS, Descent
+from .growth import distances
 from .search import FEWEST_RIVALS, agreed
 
 LEAST_TRAVEL = 0.25  # that the last round's rates must let a weight move, for a lack of gain to mean anything
@@ -45,11 +46,9 @@ EQUALITY = (
 
 
 def _explodes(states: Array) -> bool:
-    """For sample paths, (paths, times, state_dim)."""
-    with np.errstate(all="ignore"):
-        distance = np.maximum.accumulate(np.mean(abs(states - states[:, :1]), axis=0, dtype=float))
-        halfway, end = distance[len(distance) // 2], distance[-1]
-        return bool(((halfway > 0) & ~(end <= EXPLOSION * halfway)).any())
+    distance = distances(states)
+    halfway, end = distance[len(distance) // 2], distance[-1]
+    return bool(((halfway > 0) & ~(end <= EXPLOSION * halfway)).any())
 
 
 def _tail_decides(losses: Array) -> bool:
