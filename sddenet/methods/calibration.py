@@ -20,6 +20,7 @@ NEAR = 20.0  # a bound further off than this many of a control's scales only cli
 SIGMOID_MARGIN, ONE_SIDED_MARGIN = 0.02, 0.2
 FIRST_SIGMOID_GAIN, LARGEST_SIGMOID_GAIN = 2.0, 3.0  # beyond these, a step of the weights would saturate it
 LARGEST_REGAIN = 10.0  # the factor by which a gain may change at once
+LARGEST_INPUT = 1e150  # whose square can be taken
 SHAKE = 0.5  # of a control's scale
 
 
@@ -49,7 +50,7 @@ def _standardiser(policy: Policy, paths: Recording) -> Standardiser:
     """For the observations on these paths."""
     paths_count, steps, _ = paths.inputs.shape
     seen = paths.inputs.reshape(paths_count * steps, -1) / policy.inputs.inverse_scale + policy.inputs.centre
-    seen = seen[np.isfinite(seen).all(axis=1)]
+    seen = seen[(abs(seen) < LARGEST_INPUT).all(axis=1)]
     return Standardiser.of(seen, fallback=1 / policy.inputs.inverse_scale) if len(seen) else policy.inputs
 
 

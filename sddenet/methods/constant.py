@@ -18,6 +18,7 @@ ROUNDING = 1e-11  # of a loss's size: a smaller change is no slope
 BEND = 6  # a probe is too long once its curvature is a sixth of its slope
 SCANNED = 8  # components that are scanned one by one; more are scanned in this many groups
 SCANS = 6
+NEGLIGIBLE = 1e-4  # of the range of a scan's losses
 OFFSETS = 4.0 ** np.arange(-6, 7)  # tried in a scan, in scales
 FAR_BOUNDS = 300  # times the reach that a control would have without them: they say nothing about its size
 SEARCH_STEPS, SHORTEST_STEP = 30, 1e-4  # the latter in scales
@@ -112,6 +113,12 @@ def _groups(size: int) -> Array:
     return np.asarray(np.arange(size) % SCANNED == np.arange(min(size, SCANNED))[:, None])
 
 
+def _is_saturating(losses: Array) -> bool:
+    """Whether the best of these lie on a plateau, which has no gradient, and gain next to nothing on the first."""
+    least, finite = losses.min(), losses[np.isfinite(losses)]
+    return bool(np.sum(finite == least) > 1 and losses[0] - least < NEGLIGIBLE * np.ptp(finite))
+
+
 def _scanned(pilot: Pilot, control: Array, scales: Array) -> Array:
     """Each component in turn tries values across its range, and at all distances from its bounds and its own value."""
     low, high = pilot.model.low, pilot.model.high
@@ -120,8 +127,10 @@ def _scanned(pilot: Pilot, control: Array, scales: Array) -> Array:
     for group in _groups(len(control)):
         values = np.concatenate([low + shares[:, None] * (high - low), control + around[:, None] * scales])
         tried = np.where(group & np.isfinite(values), np.clip(values, low, high), control)
-        tried = np.unique(tried, axis=0)
-        control = min(control, tried[np.argmin(pilot.rough_losses(tried))], key=pilot.loss)
+        tried = np.vstack([control, np.unique(tried, axis=0)])
+        losses = pilot.rough_losses(tried)
+        if not _is_saturating(losses):
+            control = min(control, tried[np.argmin(losses)], key=pilot.loss)
     return control
 
 

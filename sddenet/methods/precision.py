@@ -28,7 +28,8 @@ def needs_float64(pilot: Pilot, policy: Policy) -> bool:
         scorer = Scorer(pilot.model, sampler, PATHS, pilot.scorer.device, poll=pilot.scorer.poll)
         engine = scorer.engine(policy)
         before = scorer.losses(scorer.run(engine))
-        engine.weights[...] = weights
+        with np.errstate(over="ignore"):
+            engine.weights[...] = weights
         losses[dtype] = before, scorer.losses(scorer.run(engine))
     with np.errstate(all="ignore"):
         rough, effect = (np.subtract(*losses[dtype]) for dtype in ("float32", "float64"))

@@ -24,7 +24,9 @@ MEMORY = 0.95  # of the running covariances, which take in every other gradient
 
 
 def soap_suits(policy: Policy) -> bool:
-    return max(max(matrix.shape) for matrix in policy.weights.values()) <= SOAP_SIDE
+    """At that pace it needs the bounded units of a recurrent network."""
+    small = max(max(matrix.shape) for matrix in policy.weights.values()) <= SOAP_SIDE
+    return small and policy.network.family != "feedforward"
 
 
 def refresh_interval(shapes: Iterable[tuple[int, ...]]) -> int:

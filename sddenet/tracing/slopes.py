@@ -12,6 +12,7 @@ from sddenet.support.checks import Array
 
 from .array import Traced, elementwise
 from .graph import Graph, Node, constant
+from .interpret import SUMS
 
 SIDES = {"greater": 1.0, "greater_equal": 1.0, "less": -1.0, "less_equal": -1.0}
 STAIRS = "sign", "floor", "rint"
@@ -65,8 +66,17 @@ def _sloped(node: Node, surrogate: Any) -> Node:
 
 
 def _truth(node: Node) -> Any:
-    """1 where it is not zero, with its own slope."""
-    return as_traced(_sloped(elementwise("not_equal", np.not_equal, as_traced(node), 0.0).node, as_traced(node)))
+    """1 where it is not zero, with its own slope.
+
+    A count's members decide its truth only while it is zero, which is on one side of their jumps.
+    """
+    value = as_traced(node)
+    surrogate = value * (2.0 * (value == 0)) if node.op in SUMS else value
+    return as_traced(_sloped((value != 0).node, surrogate))
+
+
+def _is_positive_test(node: Node) -> bool:
+    return node.op == "greater" and node.args[1].op == "constant" and not node.args[1].detail.any()
 
 
 def with_jump_slopes(graph: Graph, slopes: Mapping[Node, Slope]) -> Graph:
@@ -85,7 +95,9 @@ def with_jump_slopes(graph: Graph, slopes: Mapping[Node, Slope]) -> Graph:
             node = _sloped(
                 node, _LOGIC[node.op](*(_truth(arg) if arg in counts else as_traced(arg) != 0 for arg in node.args))
             )
-        elif node.op in SIDES:  # of a count, as in `any`
+        elif _is_positive_test(node):  # as in `any`
+            node = _sloped(node, _truth(node.args[0]))
+        elif node.op in SIDES:
             node = _sloped(node, np.clip(as_traced(margin(node)), -1.5, 1.5))
         elif node.op == "where" and node.args[0] in counts:
             return replace(node, op="choice")

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import linecache
 import sys
-import sysconfig
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from types import FrameType
@@ -13,7 +12,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from sddenet.support.checks import Array
-from sddenet.support.errors import location
+from sddenet.support.errors import is_users, location
 
 from .array import Traced, lift
 from .graph import Node
@@ -64,10 +63,10 @@ def _lines(call: Callable[[], Any]) -> list[_Line]:
     """The user's lines, in the order in which they end."""
     lines: list[_Line] = []
     running: dict[FrameType, int] = {}
-    standard_library = sysconfig.get_path("stdlib")
 
     def follow(frame: FrameType, event: str, result: Any) -> Any:
-        if in_library(frame) or len(lines) > MOST_LINES or frame.f_code.co_filename.startswith(standard_library):
+        # Other libraries' code may run at any moment, as garbage is collected.
+        if in_library(frame) or len(lines) > MOST_LINES or not is_users(frame.f_code.co_filename):
             return None
         if frame in running:
             held = {}

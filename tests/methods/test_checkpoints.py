@@ -16,6 +16,7 @@ from sddenet.engine import cache
 from sddenet.engine.cpu import CpuEngine
 from sddenet.methods.direct.halving import with_half_step
 from sddenet.methods.stepper import Stepper
+from sddenet.model.traced import Model
 from sddenet.support import interrupts
 
 TWO_ROUNDS = QUICK | {"iterations": 500, "batch_size": 16}  # the first ends at 125
@@ -247,7 +248,7 @@ def test_half_the_step_keeps_all_else_and_derives_anew():
 
     problem = Derived(4)
     problem.penalty = 3.0
-    assert vars(with_half_step(problem)) == {"steps": 8, "h": 1 / 8, "penalty": 3.0}
+    assert vars(with_half_step(Model(problem))) == {"steps": 8, "h": 1 / 8, "penalty": 3.0}
 
 
 def test_checkpoints_progress_and_threads_do_not_change_the_paths(out):

@@ -90,6 +90,20 @@ def test_the_best_constant_is_the_best_of_several_valleys(seed):
     assert_allclose(best_constant(Pilot(Model(Valleys()), 0, None))[0], centres[np.argmax(depths)], atol=0.01)
 
 
+def test_half_the_step_is_refused_if_it_would_shorten_a_delay():
+    class Weighted(Runaway):
+        def drift(self, t, x, u):
+            return u - x.weighted([0, 0, 0, 2.0])
+
+    with pytest.raises(ValueError, match="gets shorter"):
+        sd.train(Weighted(), half_step=True, **QUICK)
+
+
+def test_half_the_step_goes_on_from_a_started_run():
+    result = sd.train(Runaway(), start=Runaway().rough, half_step=True, **SHORT | {"test_paths": 2**15})
+    assert_allclose(result.half_step.mean, Runaway(steps=120).best(), rtol=0.02)
+
+
 def test_a_rule_is_learned_and_then_improved():
     problem = Runaway()
     result = sd.train(problem, start=problem.rough, **SHORT)
@@ -103,8 +117,9 @@ def test_a_rule_is_learned_and_then_improved():
 @pytest.mark.parametrize("network", [sd.LSTM(), sd.MLP(window=0.2)])
 def test_a_policy_moves_to_another_grid_and_horizon(network):
     coarse, problem = sd.train(Runaway(), network, **SHORT), Runaway(horizon=9.0, steps=180)
-    result = sd.train(problem, start=coarse, **SHORT | {"iterations": 1})
-    assert result.test.mean < 1.25 * problem.best()
+    result = sd.train(problem, start=coarse, iterations=500, device="cpu")
+    assert result.curve["objective"][0] < 1e-15 * result.constant.mean
+    assert_allclose(result.test.mean, problem.best(), rtol=0.02)
 
 
 def test_a_constant_start_chooses_the_valley():

@@ -40,6 +40,7 @@ JUMPS = {
     "either": (lambda x, y: 1.0 * ((x > 0) | (y > 0)), lambda u: (1 + norm.cdf(u)) / 2),
     "negation": (lambda x, y: np.where(~(x > 0), 3.0, 0.0), lambda u: 3 * norm.cdf(-u)),
     "any": (lambda x, y: 1.0 * np.any(np.stack([x, y]) > 0), lambda u: (1 + norm.cdf(u)) / 2),
+    "all": (lambda x, y: 1.0 * np.all(np.stack([x, y, -y - 1]) > -1), lambda u: norm.cdf(u + 1) * (0.5 - norm.cdf(-1))),
     "sign": (lambda x, y: np.sign(x), lambda u: 2 * norm.cdf(u) - 1),
     "floor": (lambda x, y: np.floor(x), lambda u: u),
     "rounding": (
@@ -55,10 +56,10 @@ def test_a_slope_keeps_the_values_and_gives_the_gradient_of_their_mean(name):
     model, control = Model(one_step(cost)), np.array([0.2])
     smoother = Smoother(model)
     ones = np.ones(sum(node.size for node in smoother.jumps))
-    smoothed = smoother.smoothed(model, Softness(ones, 0.1 * ones, ones))
+    smoothed = smoother.smoothed(model, Softness(ones, 0.02 * ones, ones))
     assert_array_equal(Pilot(smoothed, 0, None).losses(control), Pilot(model, 0, None).losses(control))
     pilot = Pilot(smoothed, 0, None)
-    pilot.paths = 2**19
+    pilot.paths = 2**22
     assert_allclose(pilot.slope(control), (mean(0.2 + 1e-5) - mean(0.2 - 1e-5)) / 2e-5, rtol=0.03)
 
 

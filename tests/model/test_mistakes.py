@@ -239,7 +239,7 @@ def test_a_class_or_a_missing_grid_is_refused():
         {"terminal": lambda x: x**2},
         {"drift": lambda t, x, u: u},
         {"drift": lambda t, x, u: u.lag(10.0), "terminal": lambda x: x**2},
-        {"drift": lambda t, x, u: np.sign(u), "terminal": lambda x: x**2},
+        {"drift": lambda t, x, u: 1.0 * (u == 1), "terminal": lambda x: x**2},
         {"drift": lambda t, x, u: u, "constraint": lambda t, x: x, "penalty": 0.0},
     ],
 )

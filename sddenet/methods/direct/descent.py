@@ -16,6 +16,7 @@ from sddenet.evaluation.divergence import explain
 from sddenet.kernels.rollout import controls
 from sddenet.methods.calibration import held_at, restandardise
 from sddenet.methods.method import Context, restored
+from sddenet.methods.pilot import Pilot
 from sddenet.methods.precision import needs_float64
 from sddenet.methods.stepper import Stepper
 from sddenet.model.sampling import Sampler, generator, has_random_history
@@ -37,6 +38,7 @@ from .starts import Start, footing, opened
 from .validation import Validation, settled_share
 from .workshop import Workshop
 
+WILD = 3.0  # times the loss's size: once SOAP makes it this much worse than at the start, Adam takes over again
 JUMP_BATCH = 4  # times the batch, as only the paths near a jump feel its slope
 SETBACKS = 3  # rounds that may end worse than they began; each halves the rate
 RETREATS = 3  # times that a diverging run goes back and cuts its rate to a third, before it gives up
@@ -79,7 +81,6 @@ class Descent:
         self.workshop = Workshop(
             model, settings, context.device.host, context.poll, self.smoother, Softness(), "search"
         )
-        self.pilot = self.workshop.pilot
         self._validations: dict[str, Validation] = {}
 
     @property
@@ -93,6 +94,10 @@ class Descent:
                 self.model, replace(self.settings, dtype=self.dtype), self.context
             )
         return self._validations[self.dtype]
+
+    @property
+    def pilot(self) -> Pilot:
+        return self.workshop.pilot
 
     @cached_property
     def search(self) -> Search:
@@ -227,7 +232,8 @@ class Descent:
 
     def _move(self) -> None:
         def move() -> Move:
-            made = self.search.move(self.state.best, self.search_state, self.softness)
+            with np.errstate(all="ignore"):  # a search tries policies under which the paths overflow
+                made = self.search.move(self.state.best, self.search_state, self.softness)
             return made._replace(policy=replace(made.policy, problem=None))
 
         with self._all_or_nothing():
@@ -254,9 +260,14 @@ class Descent:
         """Go on, go back or give up. A short last interval is not held to a stricter count than a whole one."""
         state = self.state
         going_on = state.iteration < self.schedule.ends[-1]
-        if 2 * skipped <= min(interval, state.iteration):
-            scores = self.validation.curve.run(self.stepper.engine)
-            self.curve += (self.validation.point(state.iteration, scores),)
+        finite = 2 * skipped <= min(interval, state.iteration)
+        scores = self.validation.curve.run(self.stepper.engine)
+        point = self.validation.point(state.iteration, scores)
+        if self.search_state.soap and (not finite or self._is_wild(point)):
+            self.search_state = replace(self.search_state, soap=False)
+            self._begin(state.best)
+        elif finite:
+            self.curve += (point,)
             if scores.finite.all():
                 state.good = self.stepper.policy
             if going_on:
@@ -270,6 +281,10 @@ class Descent:
                 f"Training diverged by iteration {state.iteration:,}: {skipped} of the last "
                 f"{state.iteration - state.reviewed} batches were not finite. In one, {self._cause()}. {REMEDY}"
             )
+
+    def _is_wild(self, point: CurvePoint) -> bool:
+        losses = [self.model.sign * one.objective + one.penalty for one in (*self.curve, point)]
+        return not losses[-1] - losses[0] <= WILD * max(abs(losses[0]), abs(min(losses[:-1])))
 
     def _cause(self) -> str:
         stepper, latest = self.stepper, range(self.state.iteration - 1, self.state.reviewed - 1, -1)[:8]

@@ -31,6 +31,7 @@ from .smoothing import Smoother, Softness
 
 COMPARED_PATHS = 2048
 LEG_BATCH = 128
+ATTEMPTS, CAUTION = 3, 4.0
 
 
 @dataclass(frozen=True)
@@ -83,17 +84,23 @@ class Workshop:
         """With the widest slopes, fitted to this policy's paths."""
         return self.smoother.smoothed(self.model, self.smoother.sharpened(self.softness, self.pilot, policy, 0.0))
 
-    def descend(self, model: Model, policy: Policy, iterations: int, risk: Risk | None) -> Policy:
-        """One warm-up and decay."""
+    def descend(self, model: Model, policy: Policy, iterations: int, risk: Risk | None, attempt: int = 0) -> Policy:
+        """One warm-up and decay. Each further attempt is more cautious."""
         batch = min(self.settings.batch_size, LEG_BATCH * (8 if risk else 1))
         sampler = self.sampler(f"{iterations} iterations", self.settings.dtype)
-        new_optimiser, pace = (Soap, SOAP_PACE) if soap_suits(policy) else (clipped_adam, 1.0)
+        new_optimiser, pace = (
+            (Soap, SOAP_PACE) if soap_suits(policy) and not attempt else (clipped_adam, CAUTION**-attempt)
+        )
         stepper = Stepper(model, sampler, policy, self.device, batch, new_optimiser, risk=risk, poll=self.poll)
         stepper.set_level(Scorer(model, sampler, batch, self.device, poll=self.poll))
         stepper.descend(iterations, pace * self.settings.schedule.peak)
         return stepper.policy
 
     def trained(self, policy: Policy, iterations: int) -> Policy:
-        """The policy after a descent on the problem itself, unless that made it worse."""
-        after = self.descend(self.smoothed(policy), policy, iterations, self.settings.risk)
-        return restandardise(self.pilot, min(after, policy, key=self.loss))
+        """The policy after a descent on the problem itself, unless every attempt made it worse."""
+        model, before = self.smoothed(policy), self.loss(policy)
+        for attempt in range(ATTEMPTS):
+            after = self.descend(model, policy, iterations, self.settings.risk, attempt)
+            if self.loss(after) < before:
+                return restandardise(self.pilot, after)
+        return policy
