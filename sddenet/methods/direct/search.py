@@ -42,9 +42,11 @@ LATER_SCOUTS = Orders(curve=0.5, feedback=0.5, generations=50), Orders(curve=0.5
 LATER_HORIZONS = 2 / 3, 1 / 2, 1, 2 / 3, 1 / 2, 1 / 3  # shares of the steps that they cover
 FIRST_RIVALS, FEWEST_RIVALS, MOST_RIVALS = 2, 8, 14  # on rugged ground; the first come from the first scouts
 RIVAL_LESSONS, RIVAL_GROWTH = 2, 1.3
-PROMISING = 0.02  # of the gain over the best constant or the loss, whichever is less: a scout's lead that earns a race
+PROMISING = 0.02  # of the stake: a scout's lead that earns a race
 RIDGE = 0.03  # of the same: how far a blend of two scouts is worse than both
 MATCH = 0.01  # of the same: two starts this close agree
+RARE = 0.02  # of the paths
+LEAD = 0.005  # of the same: that a rival needs over the first start, whose scales suit it better
 
 
 @dataclass(frozen=True)
@@ -82,10 +84,15 @@ class Move(NamedTuple):
     softness: Softness
 
 
+def _stake(loss: float, constant_loss: float) -> float:
+    """What differences are measured against: the gain over the best constant, or the loss itself if that is less."""
+    return min(abs(constant_loss - loss), abs(loss))
+
+
 def agreed(losses: Sequence[float], constant_loss: float) -> bool:
     """Whether a second start came to about the loss of the best."""
     best, second = sorted(losses)[:2]
-    return bool(second - best <= MATCH * min(abs(constant_loss - best), abs(best)))
+    return bool(second - best <= MATCH * _stake(best, constant_loss))
 
 
 class Search:
@@ -111,9 +118,9 @@ class Search:
         if state.steps is not None:
             return Move(*self._grow(best, state, state.steps), softness)
         if state.rivals is None:
-            return Move(best, self._scout(best, state), softness)
+            return Move(*self._scout(best, state), softness)
         unsettled = state.rivals >= FEWEST_RIVALS and not agreed([*state.losses, math.inf], self.constant_loss)
-        if len(state.losses) <= (MOST_RIVALS if unsettled else state.rivals):
+        if state.rivals and len(state.losses) <= (MOST_RIVALS if unsettled else state.rivals):
             return Move(*self._race(best, state), softness)
         return self._conclude(best, replace(state, reach=None), softness)
 
@@ -171,18 +178,29 @@ class Search:
             rises = scouts.losses(blends) - np.repeat(ends[fair], 3, axis=0)
             return any(rise - 3 * error > RIDGE * gain for rise, error in (mean_and_error(one, False) for one in rises))
 
-    def _scout(self, best: Policy, state: SearchState) -> SearchState:
+    def _is_wary(self, best: Policy, loss: float, gain: float) -> bool:
+        """Whether the first round gained while it all but kept to a constraint.
+
+        A penalty that few paths pay slows a descent, but a scout's pupil would break it on paths too rare to train on.
+        """
+        workshop = self.workshop
+        if not workshop.model.penalty or self.constant_loss - loss <= PROMISING * gain:
+            return False
+        return bool(np.mean(workshop.pilot.record(best).shortfall > 0) < RARE)
+
+    def _scout(self, best: Policy, state: SearchState) -> tuple[Policy, SearchState]:
         if self._is_plain(best, state):
-            return replace(state, losses=(self.workshop.loss(best),), rivals=0)
+            return best, replace(state, rivals=0)
         scouts, found = self._first_scouts(state)
         loss, scouted = self.workshop.loss(best), self.workshop.loss(scouts.rule(found[0]))
-        least = min(loss, scouted)
-        gain = min(self.constant_loss - least, abs(least))
-        rivals = int(loss - scouted > PROMISING * gain)
+        gain = _stake(min(loss, scouted), self.constant_loss)
+        rivals = int(loss - scouted > PROMISING * gain and not self._is_wary(best, loss, gain))
         if self._is_rugged(scouts, found, gain):
             rivals = FEWEST_RIVALS
         log.debug("Scouts: %s against %.6g; %d rivals", scouts.losses(found).mean(axis=1), loss, rivals)
-        return replace(state, losses=(loss,), rivals=rivals)
+        if rivals:  # who get lessons as well as a round
+            best = self.workshop.trained(best, FIRST_ROUND)
+        return best, replace(state, losses=(self.workshop.loss(best),), rivals=rivals)
 
     def _rival(self, index: int, state: SearchState) -> Policy:
         """A network that learns from a scout, on its horizon, and is then trained up to the whole one."""
@@ -211,8 +229,9 @@ class Search:
     def _race(self, best: Policy, state: SearchState) -> tuple[Policy, SearchState]:
         rival = self._rival(len(state.losses) - 1, state)
         loss = self.workshop.loss(rival)
-        log.debug("Rival %d: %.6g", len(state.losses), loss)
-        return rival if loss < min(state.losses) else best, replace(state, losses=(*state.losses, loss))
+        log.debug("Rival %d: %.6g against %.6g", len(state.losses), loss, min(state.losses))
+        wins = loss < min(state.losses) and state.losses[0] - loss > LEAD * _stake(loss, self.constant_loss)
+        return rival if wins else best, replace(state, losses=(*state.losses, loss))
 
     def _conclude(self, best: Policy, state: SearchState, softness: Softness) -> Move:
         """Choose the gradient and the optimiser for the rest of the run. SOAP is for problems that have proved hard.
