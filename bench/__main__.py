@@ -14,6 +14,7 @@ from sddenet.problems import BUILT_IN
 
 from .accuracy import hybrid, pdes
 from .accuracy import training as accuracy
+from .accuracy.hard.picture import wall_command
 from .accuracy.hard.table import hard_command
 from .device import gpu, neon
 from .harness.cases import PAPER, Case
@@ -105,6 +106,7 @@ def pdes_command(**options: Any) -> None:
 
 main.add_command(hybrid.hybrid_command)
 main.add_command(hard_command)
+main.add_command(wall_command)
 main.add_command(neon.neon_command)
 
 

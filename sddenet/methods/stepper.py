@@ -70,6 +70,9 @@ class Stepper:
         self.optimiser.prepare(rate)
         with np.errstate(all="ignore"):
             self.engine.repeat(("update", self.spread), self._update) if self.optimiser.repeatable else self._update()
+        if self.ranks.size > 1 and not self.optimiser.repeatable:  # its linear algebra may differ among machines
+            weights = self.ranks.on_first(lambda: self.engine.to_host(self.engine.weights))
+            self.engine.weights[...] = self.engine.xp.asarray(weights)
 
     def _update(self) -> None:
         xp, (gradient, totals) = self.engine.xp, self._sums

@@ -8,6 +8,7 @@ import h5py
 import numpy as np
 import pytest
 
+import sddenet as sd
 from bench.device import checks, gpu
 from bench.harness import parity
 from bench.harness.cases import PAPER, Case
@@ -16,6 +17,8 @@ from bench.rivals import rival_class
 from bench.rivals.ours import Ours
 from bench.speed import steps
 from sddenet.model.sampling import Sampler
+from sddenet.model.traced import Model
+from sddenet.policies.policy import new_policy
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="The benchmark runs on Linux.")
 
@@ -119,3 +122,21 @@ def test_a_part_reports_how_it_ended(command, seconds, status, printed):
     row = gpu.run_part(gpu.Part("part", command), seconds)
     assert row["status"] == status
     assert printed in row["output"]
+
+
+@pytest.mark.parametrize("name", ["Execution", "Wall"])
+@pytest.mark.slow
+def test_the_plain_loop_solves_the_problem_that_we_do(name):
+    """With its output layer at zero, its control is a known constant."""
+    pytest.importorskip("jax")
+    from bench.accuracy.hard.table import PROBLEMS
+    from bench.rivals.jax_plain import PlainLoop
+
+    problem = PROBLEMS[name]()
+    model = Model(problem)
+    loop = PlainLoop(model, new_policy(model, sd.LSTM(), False, np.random.default_rng(0)), 0)
+    bias, control = (0.0, np.log(2)) if name == "Execution" else (0.8, 4 / (1 + np.exp(-0.8)) - 2)
+    loop.weights = loop.weights[0], (0 * loop.weights[1]).at[-1, 0].set(bias)
+    ours = sd.evaluate(problem, [control, 0.0][: model.m], device="cpu")
+    assert ours.penalty > 1
+    assert loop.objective(2**14) == pytest.approx(ours.mean + ours.penalty, rel=0.005)

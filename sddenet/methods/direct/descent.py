@@ -154,8 +154,7 @@ class Descent:
         sampler = Sampler(self.model, settings.seed, "train", self.dtype, paired=not paper)
         new_optimiser: NewOptimiser = textbook_adam if paper else Soap if self.search_state.soap else clipped_adam
         return Stepper(
-            self.smoother.smoothed(self.model, self.softness), sampler, policy, context.device, batch,
-            new_optimiser,
+            self.smoother.smoothed(self.model, self.softness), sampler, policy, context.device, batch, new_optimiser,
             risk=settings.risk, ranks=context.ranks, poll=context.poll,
         )  # fmt: skip
 
