@@ -45,6 +45,7 @@ RIVAL_LESSONS, RIVAL_GROWTH = 2, 1.3
 PROMISING = 0.02  # of the stake: a scout's lead that earns a race
 RIDGE = 0.03  # of the same: how far a blend of two scouts is worse than both
 MATCH = 0.01  # of the same: two starts this close agree
+MOST_GAINS = 2**15  # in a scout's feedback; with more, a search without gradients finds nothing
 RARE = 0.02  # of the paths
 LEAD = 0.005  # of the same: that a rival needs over the first start, whose scales suit it better
 
@@ -73,9 +74,10 @@ class SearchState:
         return "scouting" if self.rivals is None else f"racing start {len(self.losses) + 1}"
 
 
-def is_searchable(network: Network) -> bool:
+def is_searchable(policy: Policy) -> bool:
     """Scouts would break the promise of a network that is blind to the state, or whose slope is bounded."""
-    return not (network.plain or network.slope_bound or network.inputs == "noise")
+    network, gains = policy.network, policy.control_dim * len(policy.inputs)
+    return gains <= MOST_GAINS and not (network.plain or network.slope_bound or network.inputs == "noise")
 
 
 class Move(NamedTuple):
@@ -243,11 +245,9 @@ class Search:
         if workshop.smoother.is_stiff(workshop.pilot, best):
             softness = replace(softness, hinge_widths=np.zeros(0))
         if workshop.smoother.jumps:
+            choices = (replace(workshop.softness, feedback=feedback) for feedback in (False, True))
             without, full = (
-                replace(workshop, softness=replace(workshop.softness, feedback=feedback), name="feedback").trained(
-                    best, FIRST_ROUND
-                )
-                for feedback in (False, True)
+                replace(workshop, softness=choice, name="feedback").trained(best, FIRST_ROUND) for choice in choices
             )
             gain, error = mean_and_error(workshop.losses(without) - workshop.losses(full), paired=True)
             softness = replace(softness, feedback=bool(gain > 3 * error))

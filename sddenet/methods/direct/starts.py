@@ -111,7 +111,7 @@ def opened(workshop: Workshop, fresh: Policy, start: Start, found: Footing) -> t
     """The untrained network made ready, its controls' scales, and what the search has to do for it."""
     model, pilot, smoother, scales = workshop.model, found.pilot, workshop.smoother, found.scales
     reach = reach_of(pilot, found.tame_constant, scales)
-    state = SearchState(reach if is_searchable(fresh.network) else None, clipped=smoother.needs_exact_bounds(pilot))
+    state = SearchState(reach if is_searchable(fresh) else None, clipped=smoother.needs_exact_bounds(pilot))
     if smoother.jumps:  # a scale goes by the slope, which leaves the jumps out
         scales = np.maximum(scales, reach / 4)
     if start.policy is not None:
