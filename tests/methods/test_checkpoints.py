@@ -243,6 +243,14 @@ def test_the_half_step_is_not_lost_to_a_signal(out, monkeypatch, number):
 
 def test_half_the_step_keeps_all_else_and_derives_anew():
     class Derived(sd.Problem):
+        horizon = 1.0
+
+        def drift(self, t, x, u):
+            return u
+
+        def diffusion(self, t, x, u):
+            return 1.0
+
         def __init__(self, steps):
             self.steps, self.h = steps, 1 / steps
 
