@@ -8,13 +8,13 @@ from sddenet.model.traced import Model
 from sddenet.tracing.terms import Term
 
 
-def _reach(terms: list[Term], signal: str, kind: str) -> list[int]:
-    return sorted(term.steps for term in terms if (term.signal, term.kind) == (signal, kind) and term.steps > 1)
+def _weighted_steps(terms: list[Term], signal: str) -> list[int]:
+    return sorted(term.steps for term in terms if (term.signal, term.kind) == (signal, "weighted") and term.steps > 1)
 
 
 def _shrinks(terms: list[Term], finer: list[Term]) -> bool:
     """Whether a weighted sum covers no more steps on the finer grid, and so less time."""
-    reaches = ((_reach(terms, signal, "weighted"), _reach(finer, signal, "weighted")) for signal in "xu")
+    reaches = ((_weighted_steps(terms, signal), _weighted_steps(finer, signal)) for signal in "xu")
     return any(new <= old for before, after in reaches for old, new in zip(before[::-1], after[::-1], strict=False))
 
 
