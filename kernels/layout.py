@@ -15,13 +15,18 @@ from .language.primitives import Rows, inline, struct_at
 class Sizes(NamedTuple):
     n: int  # states
     m: int  # controls
+    levels: int  # outputs of the policy
+    applies: int  # whether the step turns those into the control, which otherwise they are
     noises: int
+    sensors: int
     steps: int
     warm: int  # frames before time 0
     first_frame: int  # the adjoint ends here, as no weight has a part in earlier ones
     origin: int  # points of a trajectory before time 0
     history_points: int
     term_count: int
+    track_count: int
+    next_state: int  # its first row among a step's outputs
     observed: int
     windowed: int  # observed values that enter the window
     units: int  # of the cell
@@ -38,6 +43,7 @@ class FrameRows(NamedTuple):
 
     u: int
     noise: int
+    sensor: int
     x: int  # followed by the other delay terms
     open_loop: int  # the inputs of an open-loop policy, or 0
     carry: int  # passes from step to step
@@ -67,6 +73,7 @@ class Offsets(NamedTuple):
     """Into the integers up to `terminal`, and into the reals from there."""
 
     terms: int
+    tracks: int
     maps: int
     observe: int
     step: int
@@ -93,6 +100,7 @@ class GraphPlaces(NamedTuple):
 
     table: int
     table_stride: int
+    first: int  # the step of the table's first row, which also serves those before it
     fixed: int
     indices: int
     work: int  # its first row of `work`
@@ -110,9 +118,20 @@ class TermPlaces(NamedTuple):
     lag: int
     weights: int = 0
     weights_stride: int = 0
+    first: int = 0  # the step of the weights' first row
     last_row: int = 0
     recursion: int = 0
     start: int = 0  # a memory is a weighted sum up to this step, and follows its recursion from there
+
+
+class TrackPlaces(NamedTuple):
+    """A further trajectory, at `path`, whose next point is a step's outputs from row `output` on."""
+
+    path: int
+    components: int
+    output: int
+    past: int  # where its points up to time 0 lie
+    drawn: int  # whether that is in each path's history, or among the reals
 
 
 class Layer(NamedTuple):
@@ -156,12 +175,12 @@ def _struct(*parts: Any) -> Any:
 
 
 PLAN, LAYER = _struct(Sizes, FrameRows, BufferRows, Offsets, TargetSizes), _struct(Layer, LayerStorage)
-GRAPH, TERM, BLOCK = _struct(GraphPlaces), _struct(TermPlaces), _struct(BlockPlaces)
-LAYER_SIZE, TERM_SIZE = len(LAYER.names), len(TERM.names)
+GRAPH, TERM, TRACK, BLOCK = map(_struct, (GraphPlaces, TermPlaces, TrackPlaces, BlockPlaces))
+LAYER_SIZE, TERM_SIZE, TRACK_SIZE = len(LAYER.names), len(TERM.names), len(TRACK.names)
 
 LAG, MEMORY, WEIGHTED, MATRIX = range(4)  # kinds of term
 STEP_SIZE, NOISE_SCALE, SIGN, PENALTY, RISK_SLOPE, RISK_LEVEL = range(6)  # reals at `plan.numbers`
-COST, SHORTFALL, NEXT_STATE = range(3)  # rows of a step's outputs
+COST, SHORTFALL, APPLIED = range(3)  # rows of a step's outputs
 OBJECTIVE, VIOLATION, WEIGHT, RESULT_ROWS = range(4)  # what a tile reports for each path
 GRADIENT_FRAMES = 4  # frames per update of the weights' gradient on the CPU, taken while they are in cache
 

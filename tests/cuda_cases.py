@@ -11,8 +11,13 @@ from sddenet.engine.device import Device
 from sddenet.methods.direct.smoothing import Smoother, Softness
 from sddenet.model.sampling import Sampler
 from sddenet.model.traced import Model
+from sddenet.model.variants import variant
 from sddenet.policies.networks import SlopedMLP
 from sddenet.policies.policy import new_policy
+from sddenet.tracing.graph import Graph, Node
+from sddenet.tracing.outputs import EXTRA, StepOutputs, sensor_noise
+from sddenet.tracing.slopes import as_traced
+from sddenet.tracing.terms import STATE
 
 CPU = Device("cpu", "cpu", 1)
 SIMULATED = Device("cuda", "simulated", 1, simulated=True)
@@ -73,7 +78,24 @@ class Jumpy(OwnNoise):
         return np.where((x[0] > u[0]) | (x[1] < 0), x[2], 2.0) + np.floor(x[1]) + np.sign(u[1])
 
 
+class Applying(Everything):
+    """`outcome` gives its step every optional output."""
+
+
+def with_step_outputs(model):
+    """The control that is applied and the cost depend on two extra rows, and the state is seen through noise."""
+    x, z = as_traced(Node("term", model.n, (), STATE)), as_traced(Node("term", 2, (), EXTRA))
+    applied = as_traced(Node("input", model.m, (), "u")) * np.tanh(x[0]) + z[1]
+    outputs, extra = StepOutputs.of(model.step), np.stack([z[0] * np.cos(applied[0]), x[0] * z[1]])
+    step = outputs._replace(cost=(as_traced(outputs.cost) * z[0]).node, applied=applied.node, extra=extra.node)
+    observe = Graph([(x + 0.1 * as_traced(sensor_noise(model.n))).node, z.node])
+    changed = variant(model, observe=observe, extra_start=np.array([1.0, 0.5]))
+    changed.step = step.graph()
+    return changed
+
+
 CASES = {
+    "applied": (Applying, sd.GRU(3), None),
     "jumps": (Jumpy, sd.LSTM(3), None),
     "lstm": (Everything, sd.LSTM(3), None),
     "plain lstm": (Everything, sd.LSTM(5, inputs="state", plain=True, output="relu"), sd.CVaR(0.5)),
@@ -88,6 +110,8 @@ CASES = {
 def outcome(problem, network, risk, device, paths, dtype="float64"):
     """Each path's objective and penalty, and the gradient, with random weights."""
     model, rng = Model(problem), np.random.default_rng(1)
+    if isinstance(problem, Applying):
+        model = with_step_outputs(model)
     if (smoother := Smoother(model)).jumps:
         ones = np.ones(sum(node.size for node in smoother.jumps))
         model = smoother.smoothed(model, Softness(ones, ones, ones, np.array([0.5, 2.0]), feedback=False))

@@ -25,6 +25,7 @@ from .lanes import (
     lanes_among,
     llvm_unary,
     on_gpu,
+    row_address,
     same_type,
     splat,
 )
@@ -122,6 +123,33 @@ def _gather(context: Any, builder: Any, signature: Any, args: Any) -> Any:
     return _each_lane(builder, args[1], signature.return_type, read)
 
 
+def _lane(builder: Any, value: Any, lane: int) -> Any:
+    return builder.extract_element(value, INT32(lane)) if isinstance(value.type, ir.VectorType) else value
+
+
+def _own_address(builder: Any, kind: RowsType, rows: Any, index: Any, lane: int) -> Any:
+    row = row_address(builder, kind, rows, builder.zext(_lane(builder, index, lane), INT64))
+    return builder.gep(row, [INT64(lane)], inbounds=True)
+
+
+@defines(p.row_of_each, lambda rows, index: rows.lanes)
+def _row_of_each(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+    lanes = iter(range(signature.return_type.width))
+
+    def read(_: Any) -> Any:
+        return builder.load(_own_address(builder, signature.args[0], args[0], args[1], next(lanes)))
+
+    return _each_lane(builder, args[1], signature.return_type, read)
+
+
+@defines(p.add_to_row, lambda rows, index, value: types.none)
+def _add_to_row(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+    for lane in range(signature.args[2].width):
+        address = _own_address(builder, signature.args[0], args[0], args[1], lane)
+        builder.store(builder.fadd(builder.load(address), _lane(builder, args[2], lane)), address)
+    return context.get_dummy_value()
+
+
 # Arithmetic
 
 
@@ -194,6 +222,11 @@ def _exponent(context: Any, builder: Any, signature: Any, args: Any) -> Any:
 @defines(p.to_real, lambda x, word: x)
 def _to_real(context: Any, builder: Any, signature: Any, args: Any) -> Any:
     return builder.sitofp(args[1], signature.return_type.llvm)
+
+
+@defines(p.to_word, lambda x: x.of("uint32"))
+def _to_word(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+    return builder.fptosi(args[0], signature.return_type.llvm)
 
 
 def _from_library(name: str) -> None:

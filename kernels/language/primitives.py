@@ -111,6 +111,16 @@ def gather(shared: Rows, index: Word) -> Real:
     return shared[index]
 
 
+def row_of_each(rows: Rows, index: Word) -> Real:
+    """`rows[index]`, with an index of its own for each path."""
+    return rows[index]
+
+
+def add_to_row(rows: Rows, index: Word, value: Real) -> None:
+    """`rows[index] += value`, with an index of its own for each path."""
+    rows[index] += value
+
+
 def multiply(
     out: Rows, out_row: int, a: Rows, a_row: int, a_col: int, b: Rows, rows: int, depth: int,
     segments: int, a_jump: int, keep: bool,
@@ -182,6 +192,11 @@ def exponent(x: Real) -> Real:
 def to_real(x: Real, word: Word) -> Real:
     """A word below 2**31, with the type of x."""
     return like(x, word)
+
+
+def to_word(x: Real) -> Word:
+    """A whole number from 0 to 2**31."""
+    return np.uint32(x)
 
 
 def _library(function: Callable[[Any], Any]) -> Callable[[Real], Real]:

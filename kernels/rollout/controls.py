@@ -26,7 +26,7 @@ def _mapped(tile: Tile, frame: Rows, i: int) -> tuple[Real, Real, Rows]:
 
 @inline
 def controls_forward(tile: Tile, frame: Rows) -> None:
-    for i in features(tile.plan.m):
+    for i in features(tile.plan.levels):
         value, _, numbers = _mapped(tile, frame, i)
         frame[tile.plan.u + i] = clip(value, numbers[LOW], numbers[HIGH])
 
@@ -34,7 +34,7 @@ def controls_forward(tile: Tile, frame: Rows) -> None:
 @inline
 def controls_adjoint(tile: Tile, frame: Rows, adj: Rows) -> None:
     """Overwrite the raw outputs with their adjoints."""
-    for i in features(tile.plan.m):
+    for i in features(tile.plan.levels):
         value, slope, numbers = _mapped(tile, frame, i)
         clipped = (value < numbers[LOW]) | (value > numbers[HIGH])
         frame[tile.plan.raw + i] = where(clipped, 0.0, slope * adj[tile.plan.u + i])

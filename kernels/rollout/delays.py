@@ -15,7 +15,7 @@ from sddenet.kernels.targets import product
 def _term(tile: Tile, index: int, k: int) -> tuple[Any, int, Rows]:
     """A term, the row of its trajectory at step k, and its weights then, oldest first."""
     term = struct_at(tile.ints[tile.plan.terms + index * TERM_SIZE :], TERM)
-    weights = tile.reals[term.weights + min(max(k, 0), term.last_row) * term.weights_stride :]
+    weights = tile.reals[term.weights + min(max(k - term.first, 0), term.last_row) * term.weights_stride :]
     return term, term.path + (tile.plan.origin + k) * term.components, weights
 
 

@@ -4,7 +4,7 @@ Frame s holds step k = s - warm. Before time 0 the network only reads the histor
 functions and the cell arrive as arguments, and each takes a flag for its own adjoint:
 
     observe   frame -> out[:observed]
-    step      frame -> out = (running, violation, next state)
+    step      frame -> out = (running, violation, applied control if any, the tracks' next points, next state)
     terminal  frame -> out = (terminal, violation)
 
 Going backward, `out` holds the outputs' adjoints, and those of the inputs are added to `adj`.
@@ -13,11 +13,10 @@ Going backward, `out` holds the outputs' adjoints, and those of the inputs are a
 from collections.abc import Callable
 from typing import Any
 
-from sddenet.kernels.language.primitives import Rows, features, inline, like, path_in_tile, struct_at, sync, where
+from sddenet.kernels.language.primitives import Rows, Word, features, inline, like, path_in_tile, struct_at, sync, where
 from sddenet.kernels.layout import (
     COST,
     GRAPH,
-    NEXT_STATE,
     OBJECTIVE,
     PENALTY,
     RISK_LEVEL,
@@ -36,8 +35,9 @@ from sddenet.kernels.targets import advance_frame, finish_frame, frame_at, next_
 
 from .controls import controls_adjoint, controls_forward
 from .delays import delays_adjoint, delays_forward
-from .noise import load_history, load_noise
+from .noise import load_noise, step_noise
 from .risk import path_weight
+from .tracks import load_history, tracks_adjoint, tracks_forward
 
 Function = Callable[..., None]
 
@@ -46,15 +46,17 @@ Function = Callable[..., None]
 def _run(function: Function, tile: Tile, index: int, frame: Rows, k: int, backward: bool) -> None:
     """Call a traced function, which ends on a barrier."""
     plan, scratch, graph = tile.plan, tile.scratch, struct_at(tile.ints[index:], GRAPH)
-    table, fixed = tile.reals[graph.table + max(k, 0) * graph.table_stride :], tile.reals[graph.fixed :]
     function(
         frame,
         scratch[plan.adj :],
         scratch[plan.out :],
         scratch[plan.work + graph.work :],
-        table,
-        fixed,
+        tile.reals[graph.table + max(k - graph.first, 0) * graph.table_stride :],
+        tile.reals[graph.fixed :],
         tile.ints[graph.indices :],
+        tile.paths,
+        tile.paths[plan.adj_paths :],
+        plan.origin + k,
         backward,
         backward and graph.kept != 0,
     )
@@ -67,11 +69,12 @@ def _clear(rows: Rows, count: int) -> None:
 
 
 @inline
-def _first_frame(tile: Tile, frame: Rows) -> None:
+def _first_frame(tile: Tile, job: Job, frame: Rows, path: Word) -> None:
     plan = tile.plan
     _clear(frame, plan.frame_size)
     sync()
     _past_forward(tile, frame, frame, -plan.warm)
+    step_noise(tile, job, frame, path, -plan.warm)
     for i in features(plan.seeded):  # the paper starts a cell from the oldest state
         oldest = tile.paths[plan.x_path + (plan.origin - plan.warm - 1) * plan.n + i]
         frame[plan.carry + i] = oldest
@@ -104,8 +107,6 @@ def _inputs_forward(tile: Tile, frame: Rows, s: int) -> None:
     for _ in features(1):
         frame[plan.inputs + plan.observed] = tile.reals[plan.times + s]
         frame[plan.inputs + plan.observed + 1] = 1.0
-    for i in features(plan.noises if s >= plan.warm else 0):
-        frame[plan.noise + i] = tile.paths[plan.noise_path + (s - plan.warm) * plan.noises + i]
     sync()
 
 
@@ -137,38 +138,12 @@ def _score_adjoint(tile: Tile, weight: Any, share: Any, constrained: bool) -> No
 
 
 @inline
-def _advance(tile: Tile, frame: Rows, k: int) -> None:
-    """Put the next state and the control on their trajectories."""
-    plan = tile.plan
-    state, point = tile.scratch[plan.out + NEXT_STATE :], plan.origin + k + 1
-    for i in features(plan.n):
-        tile.paths[plan.x_path + point * plan.n + i] = state[i]
-    for i in features(plan.m):
-        tile.paths[plan.u_path + point * plan.m + i] = frame[plan.u + i]
-    _score(tile, tile.reals[plan.numbers + STEP_SIZE], k > 0)
-    sync()
-
-
-@inline
-def _advance_adjoint(tile: Tile, adj: Rows, share: Any, k: int) -> None:
-    plan = tile.plan
-    adj_state, adj_paths, point = (
-        tile.scratch[plan.out + NEXT_STATE :],
-        tile.paths[plan.adj_paths :],
-        plan.origin + k + 1,
-    )
-    for i in features(plan.n):
-        adj_state[i] = adj_paths[plan.x_path + point * plan.n + i]
-    for i in features(plan.m):
-        adj[plan.u + i] = adj_paths[plan.u_path + point * plan.m + i]
-    _score_adjoint(tile, tile.reals[plan.numbers + STEP_SIZE], share, k > 0)
-
-
-@inline
-def _forward(tile: Tile, tape: Any, observe: Function, cell: Function, step: Function, terminal: Function) -> None:
+def _forward(
+    tile: Tile, tape: Any, job: Job, path: Word, observe: Function, cell: Function, step: Function, terminal: Function
+) -> None:
     plan = tile.plan
     frame = frame_at(tile, tape, 0)
-    _first_frame(tile, frame)
+    _first_frame(tile, job, frame, path)
     for s in range(plan.warm + plan.steps):
         k, following = s - plan.warm, next_frame(tile, tape, s)
         _run(observe, tile, plan.observe, frame, k, False)
@@ -182,10 +157,13 @@ def _forward(tile: Tile, tape: Any, observe: Function, cell: Function, step: Fun
             controls_forward(tile, frame)
             sync()
             _run(step, tile, plan.step, frame, k, False)
-            _advance(tile, frame, k)
+            tracks_forward(tile, frame, k)
+            _score(tile, tile.reals[plan.numbers + STEP_SIZE], k > 0)
+            sync()
         _past_forward(tile, frame, following, k + 1)
+        step_noise(tile, job, following, path, k + 1)
         frame = advance_frame(tile, tape, s)
-    _run(terminal, tile, plan.terminal, frame, 0, False)
+    _run(terminal, tile, plan.terminal, frame, plan.steps, False)
     _score(tile, 1.0, True)
     for _ in features(1):  # a state stays non-finite once it is, even if the objective hides that
         for i in range(plan.n):
@@ -201,14 +179,15 @@ def _backward(
     _clear(tile.paths[plan.adj_paths :], plan.paths_size - plan.adj_paths)
     _score_adjoint(tile, 1.0, share, True)
     sync()
-    _run(terminal, tile, plan.terminal, frame_at(tile, tape, plan.warm + plan.steps), 0, True)
+    _run(terminal, tile, plan.terminal, frame_at(tile, tape, plan.warm + plan.steps), plan.steps, True)
     s = plan.warm + plan.steps - 1
     while s >= plan.first_frame:
         k, frame = s - plan.warm, restore_frame(tile, tape, s)
         _clear(adj[plan.inputs :], plan.memory - plan.inputs)
         if k >= 0:
             delays_adjoint(tile, adj, k + 1)
-            _advance_adjoint(tile, adj, share, k)
+            tracks_adjoint(tile, adj, k)
+            _score_adjoint(tile, tile.reals[plan.numbers + STEP_SIZE], share, k > 0)
         sync()
         if k >= 0:
             _run(step, tile, plan.step, frame, k, True)
@@ -237,7 +216,7 @@ def rollout(
     path = where(path < job.count, path, job.count - 1)
     load_history(tile, job, history, path)
     load_noise(tile, job, noise, path)
-    _forward(tile, tape, observe, cell, step, terminal)
+    _forward(tile, tape, job, path, observe, cell, step, terminal)
     for _ in features(1):
         excess = numbers[SIGN] * tile.results[OBJECTIVE] - numbers[RISK_LEVEL]
         tile.results[WEIGHT] = path_weight(job.risk, numbers[RISK_SLOPE], excess)

@@ -1,4 +1,4 @@
-"""The random inputs of a tile: histories from the host, and counter-based Brownian increments."""
+"""The noise of a tile: increments from the host or counter-based Brownian ones, and the sensors' own."""
 
 import math
 
@@ -23,6 +23,7 @@ SINE_SINGLE, SINE_DOUBLE = (
     tuple((-1) ** n * (math.pi / 2) ** (2 * n + 1) / math.factorial(2 * n + 1) for n in range(terms))
     for terms in (7, 12)
 )
+SENSOR_COUNTER = 5 * 2**29  # of step 0. A plan has under 2**31 rows, so the increments' counters stay below 2**30.
 
 
 @inline
@@ -62,6 +63,14 @@ def normal_pair(scale: Real, a: Word, b: Word) -> tuple[Real, Real]:
 
 
 @inline
+def _path_normals(job: Job, path: Word, scale: Real, counter: int) -> tuple[Real, Real]:
+    """`path` counts from the launch's first. The second path of a pair gets the opposite of the first's."""
+    path = path + job.first
+    a, b = threefry(like(path, job.key0), like(path, job.key1), path >> job.paired, like(path, counter))
+    return normal_pair(where((path & job.paired) == 0, scale, -scale), a, b)
+
+
+@inline
 def load_noise(tile: Tile, job: Job, given: Rows, path: Word) -> None:
     """Fill in the increments of every step. `path` counts from the launch's first."""
     plan = tile.plan
@@ -70,21 +79,21 @@ def load_noise(tile: Tile, job: Job, given: Rows, path: Word) -> None:
         for i in features(count):
             out[i] = gather(given[i:], path * count)
         return
-    path = path + job.first
     scale = tile.reals[plan.numbers + NOISE_SCALE]
-    scale = where((path & job.paired) == 0, scale, -scale)
     for i in features((count + 1) // 2):
-        a, b = threefry(like(path, job.key0), like(path, job.key1), path >> job.paired, like(path, i))
-        out[2 * i], out[2 * i + 1] = normal_pair(scale, a, b)
+        out[2 * i], out[2 * i + 1] = _path_normals(job, path, scale, i)
 
 
 @inline
-def load_history(tile: Tile, job: Job, history: Rows, path: Word) -> None:
-    """Fill in the trajectories up to time 0. X is constant before its history starts."""
-    plan = tile.plan
-    start, earlier = (path >> job.paired) * job.history_stride, plan.origin + 1 - plan.history_points
-    for j in features(plan.origin + 1):
-        for i in range(plan.n):
-            tile.paths[plan.x_path + j * plan.n + i] = gather(history[max(j - earlier, 0) * plan.n + i :], start)
-    for i in features((plan.origin + 1) * plan.m):
-        tile.paths[plan.u_path + i] = tile.reals[plan.past_controls + i]
+def step_noise(tile: Tile, job: Job, frame: Rows, path: Word, k: int) -> None:
+    """Put in the frame the increment of step k, which is zero outside the horizon, and the sensors' normals."""
+    plan, one = tile.plan, like(tile.reals[0], 1.0)
+    for i in features(plan.noises):
+        inside = 0 <= k < plan.steps
+        frame[plan.noise + i] = tile.paths[plan.noise_path + k * plan.noises + i] if inside else like(one, 0.0)
+    pairs = (plan.sensors + 1) // 2
+    for i in features(pairs):
+        first, second = _path_normals(job, path, one, SENSOR_COUNTER + k * pairs + i)
+        frame[plan.sensor + 2 * i] = first
+        if 2 * i + 1 < plan.sensors:
+            frame[plan.sensor + 2 * i + 1] = second

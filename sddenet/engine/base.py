@@ -56,6 +56,7 @@ class Recording(NamedTuple):
     objective: Array
     penalty: Array
     shortfall: Array
+    extra: Array  # the library's own rows, from time 0
 
 
 @functools.cache
@@ -159,10 +160,11 @@ class Engine:
             count, origin = results.shape[1], sizes.origin
             rows, inputs = self._recorded(count)
             x = rows[:, places.x_path : places.u_path].reshape(count, -1, sizes.n)
-            u = rows[:, places.u_path : places.noise_path].reshape(count, -1, sizes.m)
+            u = rows[:, places.u_path : self.plan.extra.start].reshape(count, -1, sizes.m)
+            extra = rows[:, self.plan.extra].reshape(count, x.shape[1], -1)[:, origin:]
             noise = rows[:, places.noise_path : places.adj_paths - 1].reshape(count, -1, sizes.noises)
             history = x[:, origin + 1 - sizes.history_points : origin + 1]
-            yield Recording(x[:, origin:], u[:, origin + 1 :], history, noise, inputs, *self._scores(results))
+            yield Recording(x[:, origin:], u[:, origin + 1 :], history, noise, inputs, *self._scores(results), extra)
 
     def record(self, sampler: Sampler, paths: range, inputs: bool = True) -> Recording:
         whole, done = None, 0

@@ -21,6 +21,7 @@ from sddenet.kernels.layout import (
     Sizes,
     TargetSizes,
     TermPlaces,
+    TrackPlaces,
 )
 from sddenet.model.step import Rule
 from sddenet.model.traced import Model
@@ -29,6 +30,7 @@ from sddenet.policies.scaling import OutputMap
 from sddenet.support.checks import Array
 from sddenet.tracing.emit import Emitted, emit
 from sddenet.tracing.graph import Graph, Node
+from sddenet.tracing.outputs import EXTRA, StepOutputs
 from sddenet.tracing.slopes import detached
 from sddenet.tracing.terms import FOREVER, Term, unique
 
@@ -47,6 +49,7 @@ class Plan:
     rows: BufferRows
     offsets: Offsets
     layers: tuple[Layer, ...]
+    extra: slice  # of the paths buffer: the trajectory of the library's own rows
     row_of: Callable[[Node], int]  # where in a frame an input or a delay term lies
     functions: dict[str, Emitted]
     cell: str | None  # the module with the network's kernels, if it has a hidden part
@@ -102,8 +105,10 @@ def _rounded_up(bounds: Array, dtype: Any) -> Array:
     return np.where(rounded < bounds, np.nextafter(rounded, dtype.type(np.inf)), rounded)
 
 
-def _frame(model: Model, policy: Policy, end: int, observed: int, is_network: bool) -> tuple[FrameRows, list[Layer]]:
-    """The rows of a frame whose delay terms stop at `end`, and the layers that act on them."""
+def _frame(
+    model: Model, policy: Policy, start: int, end: int, observed: int, is_network: bool
+) -> tuple[FrameRows, list[Layer]]:
+    """The rows of a frame whose delay terms lie from `start` to `end`, and the layers that act on them."""
     cell, open_loop = policy.layout.cell, policy.network.inputs == "noise"
     carry = end + (observed if open_loop else 0)
     inputs = carry + cell.carry
@@ -115,13 +120,14 @@ def _frame(model: Model, policy: Policy, end: int, observed: int, is_network: bo
         layers.append(Layer(matrix.rows, matrix.cols, carry + matrix.source, adjoints + matrix.target, first, weights))
         weights += matrix.rows * matrix.cols
     raw = layers[-1].target if is_network else inputs  # a rule's result is its observation
-    size, mirror = raw + model.m if is_network else adjoints, 0
+    size, mirror = raw + policy.control_dim if is_network else adjoints, 0
     if policy.network.with_slopes:
         mirror = size - inputs
         size += mirror + max(layer.rows for layer in layers)
         layers += [layer._replace(source=layer.source + mirror, target=layer.target + mirror) for layer in layers]
     return FrameRows(
-        u=0, noise=model.m, x=model.m + model.noises, open_loop=end if open_loop else 0, carry=carry, inputs=inputs,
+        u=0, noise=policy.control_dim, sensor=policy.control_dim + model.noises, x=start,
+        open_loop=end if open_loop else 0, carry=carry, inputs=inputs,
         hidden=hidden, memory=hidden + cell.hidden, adjoints=adjoints, raw=raw, mirror=mirror, frame_size=size,
     ), layers  # fmt: skip
 
@@ -132,9 +138,11 @@ def _weighted(places: TermPlaces, weights: Array, reals: _Buffer) -> TermPlaces:
     return places._replace(weights=reals.add(oldest_first), weights_stride=weights[0].size, last_row=len(weights) - 1)
 
 
-def _term_places(model: Model, term: Term, path: int, target: int, warm: int, reals: _Buffer) -> TermPlaces:
+def _term_places(
+    model: Model, term: Term, path: int, components: int, target: int, warm: int, reals: _Buffer
+) -> TermPlaces:
     lag = term.steps - (term.signal == "u")
-    places = TermPlaces(path, model.components(term.signal), target, model.term_size(term), layout.LAG, lag)
+    places = TermPlaces(path, components, target, term.size(components), layout.LAG, lag)
     if term.kind != "memory":
         return places if term.weights is None else _weighted(places, term.weights, reals)
     known = model.history_steps if term.signal == "x" else model.control_steps
@@ -155,7 +163,7 @@ def _add_function(function: Emitted, ints: _Buffer, reals: _Buffer, work: int = 
     columns = [np.broadcast_to(part, (times, part.shape[1])) for part in function.table]
     table = np.hstack([np.zeros((times, 0)), *columns])
     start, stride = reals.add(table), table.shape[1] if times > 1 else 0
-    return ints.add(GraphPlaces(start, stride, reals.add(*function.fixed), ints.add(*function.indices), work, kept))
+    return ints.add(GraphPlaces(start, stride, 0, reals.add(*function.fixed), ints.add(*function.indices), work, kept))
 
 
 def _bounds(model: Model, outputs: OutputMap, dtype: np.dtype[Any]) -> Array:
@@ -173,9 +181,15 @@ def make_plan(model: Model, given: Policy | Rule | Graph, dtype: str) -> Plan:
         observation = given.observation(model)
     else:
         observation = given if isinstance(given, Graph) else model.rule(given)
-    terms, warm, cell = unique([*model.terms, *observation.terms]), policy.warm, policy.layout.cell
-    *term_rows, end = np.cumsum([model.m + model.noises, *map(model.term_size, terms)]).tolist()
-    frame, layers = _frame(model, policy, end, observation.size, is_network)
+    outputs, extra_start = StepOutputs.of(model.step), getattr(model, "extra_start", np.zeros(0))
+    terms = unique([*model.terms, *observation.terms, *([EXTRA] if extra_start.size else [])])
+    warm, cell = policy.warm, policy.layout.cell
+    nodes = [*observation.nodes, *model.step.nodes]
+    sensors = max([0, *(node.size for node in nodes if node.op == "input" and node.detail == "sensor")])
+    components = {"x": model.n, "u": model.m, "z": extra_start.size}
+    term_sizes = [term.size(components[term.signal]) for term in terms]
+    *term_rows, end = np.cumsum([policy.control_dim + model.noises + sensors, *term_sizes]).tolist()
+    frame, layers = _frame(model, policy, term_rows[0], end, observation.size, is_network)
 
     def row_of(node: Node) -> int:
         if node.op == "input":
@@ -192,7 +206,7 @@ def make_plan(model: Model, given: Policy | Rule | Graph, dtype: str) -> Plan:
 
     origin = max(warm + max(1, *(term.steps for term in terms)), model.control_steps)
     points = origin + model.steps + 1
-    u_path, noise_path = points * model.n, points * (model.n + model.m)
+    u_path, z_path, noise_path = (points * np.cumsum(list(components.values()))).tolist()
     adj_paths = noise_path + model.steps * model.noises + 1  # normals come in pairs
     out = frame.adjoints + cell.carry  # after the adjoint frame, and the rows that pass a window's adjoint on
     work = out + max(observation.size, model.step.size)
@@ -200,6 +214,8 @@ def make_plan(model: Model, given: Policy | Rule | Graph, dtype: str) -> Plan:
     rows = BufferRows(0, u_path, noise_path, adj_paths, adj=0, out=out, work=work, ring=ring)
 
     sizes = Sizes(
+        levels=policy.control_dim, applies=outputs.applied is not None, sensors=sensors,
+        track_count=extra_start.size > 0, next_state=model.step.size - model.n,
         n=model.n, m=model.m, noises=model.noises, steps=model.steps, warm=warm, origin=origin,
         first_frame=min((layer.first for layer in layers), default=warm), history_points=model.history_steps + 1,
         term_count=len(terms), observed=observation.size, windowed=policy.windowed, units=cell.hidden,
@@ -208,12 +224,15 @@ def make_plan(model: Model, given: Policy | Rule | Graph, dtype: str) -> Plan:
         product_count=len(layers), weight_count=policy.layout.size * is_network,
     )  # fmt: skip
     ints, reals = _Buffer(len(layout.PLAN.names)), _Buffer()
+    paths = {"x": rows.x_path, "u": u_path, "z": z_path}
+    extra_past = reals.add(np.tile(extra_start, origin + 1))
     places = [
-        _term_places(model, term, rows.x_path if term.signal == "x" else rows.u_path, row, warm, reals)
+        _term_places(model, term, paths[term.signal], components[term.signal], row, warm, reals)
         for term, row in zip(terms, term_rows, strict=True)
     ]
     offsets = Offsets(
         terms=ints.add(places),
+        tracks=ints.add(TrackPlaces(z_path, extra_start.size, sizes.next_state - extra_start.size, extra_past, False)),
         maps=ints.add(policy.outputs.maps),
         numbers=reals.add([model.h, math.sqrt(model.h), model.sign, model.penalty * model.h, 0.0, 0.0]),
         times=reals.add(policy.clock),
@@ -229,4 +248,18 @@ def make_plan(model: Model, given: Policy | Rule | Graph, dtype: str) -> Plan:
         numbers = np.concatenate(ints.parts), np.concatenate(reals.parts).astype(dtype)
     functions = {"observe": observe, "step": step, "terminal": terminal}
     kernels, reach = policy.network.kernels if sizes.has_cell else None, sum(max(term.steps, 0) for term in terms)
-    return Plan(model, policy, sizes, frame, rows, offsets, tuple(layers), row_of, functions, kernels, reach, *numbers)
+    return Plan(
+        model,
+        policy,
+        sizes,
+        frame,
+        rows,
+        offsets,
+        tuple(layers),
+        slice(z_path, noise_path),
+        row_of,
+        functions,
+        kernels,
+        reach,
+        *numbers,
+    )

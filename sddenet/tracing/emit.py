@@ -23,12 +23,13 @@ IMPORTS = """\
 from sddenet.kernels.language.arrays import contract, interpolate, largest_adjoint, largest_forward, sum_groups
 from sddenet.kernels.language.elementary import bounded_tanh, exp, expit, expm1, hypot
 from sddenet.kernels.language.elementary import log, log1p, log2, log10, power
+from sddenet.kernels.language.lookup import lookup_adjoint, lookup_age_adjoint, lookup_forward
 from sddenet.kernels.language.primitives import acos, asin, atan, cos, erf, erfc, rint, sin, sqrt, tan
 from sddenet.kernels.language.primitives import features, inline, like, sync, where
 from sddenet.kernels.targets import product
 """
-ARGUMENTS = "frame, adj, out, work, table, fixed, indices, backward, kept"
-SIGNATURE = "rows rows rows rows shared shared ints bool bool"
+ARGUMENTS = "frame, adj, out, work, table, fixed, indices, past, adj_past, point, backward, kept"
+SIGNATURE = "rows rows rows rows shared shared ints rows rows int bool bool"
 
 
 @dataclass

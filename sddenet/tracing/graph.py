@@ -23,7 +23,7 @@ class Node:
     """A vector of `size` values. Besides the elementwise operations, `op` is one of:
 
     constant  `detail` is (times, size), with one time unless it changes with the step
-    input     `detail` names rows of the frame: "u", "noise" or "open_loop"
+    input     `detail` names rows of the frame: "u", "noise", "sensor" or "open_loop"
     term      `detail` is a Term
     view      `size` values of the argument, from `detail` on
     join      the arguments, end to end
@@ -97,7 +97,7 @@ def smooth_args(node: Node) -> list[Node]:
 
 
 def signals(outputs: Iterable[Node], steps: int) -> set[str]:
-    """Which of "x" and "u" a gradient can reach from the outputs. A lag of `steps` or more reads only the history."""
+    """Which of "x", "u" and "z" a gradient reaches from the outputs. A lag of `steps` or more reads only history."""
     reached, found = set(outputs), set()
     for node in reversed(ordered(reached)):
         if node in reached:
@@ -106,4 +106,4 @@ def signals(outputs: Iterable[Node], steps: int) -> set[str]:
                 found.add(node.detail)
             elif node.op == "term" and (node.detail.kind != "lag" or node.detail.steps < steps):
                 found.add(node.detail.signal)
-    return found & {"x", "u"}
+    return found & {"x", "u", "z"}
