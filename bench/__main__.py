@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import sys
 from collections.abc import Sequence
 from pathlib import Path
@@ -10,6 +11,7 @@ from typing import Any
 import click
 
 from sddenet.engine.device import DTYPES, core_count
+from sddenet.kernels.targets.cpu.simd import host_simd
 from sddenet.problems import BUILT_IN
 
 from .accuracy import hybrid, pdes
@@ -18,8 +20,9 @@ from .accuracy.hard.picture import wall_command
 from .accuracy.hard.table import hard_command
 from .device import gpu, neon
 from .harness.cases import PAPER, Case
+from .harness.settings import OURS_ON_AVX2
 from .rivals import FRAMEWORKS
-from .speed import scaling, steps, waiting
+from .speed import pde_steps, scaling, steps, waiting
 
 COUNT = click.IntRange(1)
 device_option = click.option("--device", type=click.Choice(["cpu", "cuda"]), default="cpu")
@@ -37,6 +40,16 @@ def _several(flag: str, name: str, choices: Sequence[str], default: Sequence[str
     )
 
 
+def _hold_to_avx2(context: click.Context, option: click.Parameter, wanted: bool) -> None:
+    if wanted:
+        os.environ.update(OURS_ON_AVX2)
+        host_simd.cache_clear()
+
+
+avx2_option = click.option(
+    "--avx2", is_flag=True, expose_value=False, callback=_hold_to_avx2, help="Hold every rival to AVX2."
+)
+turns_option = click.option("--turns", type=COUNT, default=7, help="Timed turns of each rival.")
 rival_option = _several("--rival", "frameworks", FRAMEWORKS, ["jax", "torch"])
 
 
@@ -52,7 +65,8 @@ def main() -> None:
 @click.option("--batch", "batches", type=COUNT, multiple=True, default=[128], help="May be repeated.")
 @click.option("--dtype", type=click.Choice(DTYPES), default="float32")
 @click.option("--threads", type=click.IntRange(1, core_count()), default=core_count())
-@click.option("--turns", type=COUNT, default=7, help="Timed turns of each rival.")
+@avx2_option
+@turns_option
 @click.option("--memory/--no-memory", default=True, help="Measure peak memory.")
 @_out("steps")
 def steps_command(
@@ -70,6 +84,7 @@ def steps_command(
 @main.command("scaling")
 @device_option
 @_several("--sweep", "names", list(scaling.SWEEPS))
+@avx2_option
 @_out("scaling")
 def scaling_command(**options: Any) -> None:
     """Time a step as each size changes."""
@@ -111,12 +126,12 @@ main.add_command(neon.neon_command)
 
 
 @main.command("pde-steps")
+@avx2_option
+@turns_option
 @_out("pde-steps")
-def pde_steps_command(out: Path) -> None:
+def pde_steps_command(**options: Any) -> None:
     """Time a step of Deep BSDE and of DBDP1 beside JAX."""
-    from .speed import pde_steps
-
-    pde_steps.run(out)
+    pde_steps.run(**options)
 
 
 @main.command("gpu")

@@ -48,7 +48,7 @@ def versions(device: str) -> None:
 
 def _against_cpu(case: Case) -> str:
     """On given noise, and then over training steps on the noise that each device makes for itself."""
-    pair, inputs = [Ours(case), Ours(dataclasses.replace(case, device="cpu", threads=1))], parity.inputs(case)
+    pair, inputs = [Ours(case), Ours(dataclasses.replace(case, device="cpu", threads=1))], case.parity_inputs()
     error = parity.require_same("given noise", pair[0].own_gradient(*inputs), pair[1].own_gradient(*inputs), case.dtype)
     outcomes = []
     for rival in pair:

@@ -4,17 +4,19 @@ from __future__ import annotations
 
 import dataclasses
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 
 from sddenet.engine.device import core_count
 from sddenet.methods.direct.presets import paper_network
 from sddenet.model.problem import Problem
+from sddenet.model.sampling import Sampler
 from sddenet.model.traced import Model
 from sddenet.policies.networks import NETWORKS
 from sddenet.policies.policy import Policy, new_policy
 from sddenet.problems import BUILT_IN
+from sddenet.support.checks import Array
 
 RATE = 1e-4  # of Adam; it has no bearing on the time of a step
 PAPER = [f"{problem}-{network}" for problem in ("portfolio", "consumption", "lq") for network in ("lstm", "mlp")]
@@ -52,6 +54,7 @@ class Markowitz(Problem):
 class Case:
     """`name` is "problem-network". `settings` go to the problem, and `options` to the network."""
 
+    family: ClassVar[str] = "control"  # which implementations race on it
     name: str
     batch: int = 128
     dtype: str = "float32"
@@ -73,6 +76,17 @@ class Case:
             network = paper_network(problem, network)
         model = Model(problem)
         return model, new_policy(model, network, True, np.random.default_rng(0))
+
+    def parity_inputs(self) -> tuple[Policy, Array, Array]:
+        """Weights, histories and noise. No bias is zero, and a ReLU output is live, so that every term counts."""
+        (model, policy), rng, paths = self.build(), np.random.default_rng(1), min(self.batch, 128)
+        policy = policy.with_weights(policy.flat_weights() + 0.01 * rng.standard_normal(policy.parameter_count))
+        if policy.network.output == "relu":
+            output = policy.weights["output"]
+            output[:, 0], output[:, 1:] = 1.0, 0.1 * np.abs(output[:, 1:])
+        history = Sampler(model, 0, "parity", float).draws(0, paths).history
+        noise = model.h**0.5 * rng.standard_normal((paths, model.steps, model.noises))
+        return policy, np.broadcast_to(history, (paths, *history.shape[1:])), noise
 
     def operations(self) -> int:
         """In a step: each use of a weight is a multiply-add forward, and two more backward."""

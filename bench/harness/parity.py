@@ -6,27 +6,11 @@ from typing import Any
 
 import numpy as np
 
-from sddenet.model.sampling import Sampler
-from sddenet.policies.policy import Policy
 from sddenet.support.checks import Array
-
-from .cases import Case
 
 # Rounding builds up over hundreds of steps, and in float32 it moves a few units across a ReLU's kink.
 TOLERANCE = {"float32": 2e-3, "float64": 1e-9}
 Outcome = tuple[float, dict[str, Array]]
-
-
-def inputs(case: Case) -> tuple[Policy, Array, Array]:
-    """Weights, histories and noise. No bias is zero, and a ReLU output is live, so that every term counts."""
-    (model, policy), rng, paths = case.build(), np.random.default_rng(1), min(case.batch, 128)
-    policy = policy.with_weights(policy.flat_weights() + 0.01 * rng.standard_normal(policy.parameter_count))
-    if policy.network.output == "relu":
-        output = policy.weights["output"]
-        output[:, 0], output[:, 1:] = 1.0, 0.1 * np.abs(output[:, 1:])
-    history = Sampler(model, 0, "parity", float).draws(0, paths).history
-    noise = model.h**0.5 * rng.standard_normal((paths, model.steps, model.noises))
-    return policy, np.broadcast_to(history, (paths, *history.shape[1:])), noise
 
 
 def require_same(what: str, actual: Outcome, expected: Outcome, dtype: str) -> float:

@@ -13,17 +13,20 @@ import numpy as np
 
 from bench.rivals import MATRIX, OURS, matrix
 
-from . import parity, worker
+from . import parity, tuning, worker
 from .cases import Case
 from .report import Row, blas
 
 PAUSE = 0.05  # seconds between turns, for the last rival's spinning threads to go to sleep
 BLAS_PAUSE = 0.15  # OpenBLAS's spin for longer
 METHOD = (
-    "A step is sampling, forward, adjoint and Adam. Each rival has its own process on the same cores, and they take "
-    "turns; ms is the median of the turns' means, and IQR their interquartile range. Share is 6 × weights × cells × "
-    "paths operations a step over the best rate of a square matrix product (NumPy's, or CuPy's on a GPU) among the "
-    f"same turns; NumPy has {blas()}. Error is the worst relative difference from sddenet's loss and gradient."
+    "A step is sampling, forward, adjoint and the optimiser. Each rival has its own process on the same cores, and a "
+    "framework runs the fastest of its variants. They take turns; ms is the median of the turns' means, and IQR their "
+    "interquartile range. Error is the worst relative difference from sddenet's loss and gradient."
+)
+SHARE_METHOD = (
+    "Share is 6 × weights × cells × paths operations a step over the best rate of a square matrix product (NumPy's, "
+    f"or CuPy's on a GPU) among the same turns; NumPy has {blas()}."
 )
 MEMORY_METHOD = (
     "Peak MB is of a fresh process that builds one rival and takes a few steps: its peak resident memory, imports "
@@ -45,7 +48,7 @@ class Track(contextlib.ExitStack):
         if (name, case.name) in self.own:
             return self.own[name, case.name].submit(function, *args).result()
         if (name, case.threads) not in self.pools:
-            self.pools[name, case.threads] = self.enter_context(worker.start(case.threads))
+            self.pools[name, case.threads] = self.enter_context(worker.start(name, case.threads))
         return self.pools[name, case.threads].submit(function, *args).result()
 
     def compile_ahead(self, groups: Sequence[Sequence[Case]], names: Sequence[str]) -> None:
@@ -54,10 +57,12 @@ class Track(contextlib.ExitStack):
         for name in names:
             if name == "jax":
                 for group in groups:
-                    pool = self.own[name, group[0].name] = self.enter_context(worker.start(group[0].threads))
+                    pool = self.own[name, group[0].name] = self.enter_context(worker.start(name, group[0].threads))
                     jobs.append(pool.submit(worker.compile_ahead, name, group))
             else:
-                pool = self.pools[name, groups[0][0].threads] = self.enter_context(worker.start(groups[0][0].threads))
+                pool = self.pools[name, groups[0][0].threads] = self.enter_context(
+                    worker.start(name, groups[0][0].threads)
+                )
                 jobs.append(pool.submit(worker.compile_ahead, name, [case for group in groups for case in group]))
         for job in jobs:
             job.result()
@@ -75,7 +80,7 @@ class Track(contextlib.ExitStack):
     def _errors(self, case: Case, frameworks: Sequence[str]) -> dict[str, float]:
         if not frameworks:
             return {}
-        inputs = parity.inputs(case)
+        inputs = case.parity_inputs()
         ours, *others = (self._call(name, case, worker.gradient, *inputs) for name in (OURS, *frameworks))
         return {
             name: parity.require_same(f"{name} on {case.name}", other, ours, case.dtype)
@@ -108,7 +113,7 @@ class Track(contextlib.ExitStack):
                     "case": case.name,
                     "batch": case.batch,
                     "rival": name,
-                    "unroll": self.choices[name, case.name].get("unroll", math.nan),
+                    "variant": tuning.describe(self.choices[name, case.name]),
                     "ms": 1e3 * median,
                     "iqr_ms": 1e3 * (high - low),
                     "times_ours": median / np.median(times[OURS]),
@@ -125,7 +130,7 @@ class Track(contextlib.ExitStack):
     def peaks(self, case: Case, names: Sequence[str], steps: int = 3) -> list[float]:
         """Peak megabytes of rivals that have raced. Nothing is timed, so they run side by side."""
         with contextlib.ExitStack() as stack:
-            pools = {name: stack.enter_context(worker.start(case.threads)) for name in names}
+            pools = {name: stack.enter_context(worker.start(name, case.threads)) for name in names}
             jobs = [
                 pool.submit(worker.peak_megabytes, name, case, self.choices[name, case.name], steps)
                 for name, pool in pools.items()

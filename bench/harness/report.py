@@ -20,6 +20,7 @@ from rich.table import Table
 
 import sddenet
 from sddenet.engine.device import core_count
+from sddenet.kernels.targets.cpu.simd import host_simd
 
 Row = dict[str, Any]
 PACKAGES = ("numpy", "numba", "llvmlite", "jax", "torch", "cupy", "cuda", "nvidia")
@@ -45,6 +46,7 @@ def environment() -> dict[str, str]:
         d.name.lower(): d.version for d in importlib.metadata.distributions() if d.name.lower().startswith(PACKAGES)
     }
     machine = {"processor": processors[0], "cores": str(core_count()), "system": platform.platform(), "blas": blas()}
+    machine["vector_bits"] = str(8 * host_simd().register)
     return {
         **machine,
         "python": platform.python_version(),
@@ -77,7 +79,7 @@ def show(title: str, rows: Sequence[Row], columns: Sequence[str] = (), method: s
         table.add_row(
             *(_cell(row[name]) for name in columns), end_section=grouped and row[columns[0]] != following[columns[0]]
         )
-    Console(width=150, markup=False).print(table)
+    Console(width=160, markup=False).print(table)
 
 
 def save(path: Path, tables: dict[str, Sequence[Row]], **notes: Any) -> None:

@@ -11,40 +11,41 @@ from collections.abc import Sequence
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 from typing import Any
+from unittest import mock
 
-from bench.rivals import Rival, rival_class
+from bench.rivals import FRAMEWORKS, Rival, rival_class
 
+from . import settings, tuning
 from .cases import Case
 
 _held: dict[str, Rival] = {}
 
 
-def start(threads: int) -> ProcessPoolExecutor:
+def start(name: str, threads: int) -> ProcessPoolExecutor:
     """A fresh process on the first `threads` cores. It is born there, so each library sizes its pool to match."""
-    os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"  # JAX would take most of a GPU's memory
-    os.environ["TORCHINDUCTOR_COMPILE_THREADS"] = "1"  # a pool of compilers would start up during the timed turns
     cores, pool = os.sched_getaffinity(0), ProcessPoolExecutor(1, multiprocessing.get_context("spawn"))
     os.sched_setaffinity(0, sorted(cores)[:threads])
     try:
-        pool.submit(os.getpid)
+        with mock.patch.dict(os.environ, settings.variables(threads, framework=name in FRAMEWORKS)):
+            pool.submit(os.getpid)
     finally:
         os.sched_setaffinity(0, cores)
     return pool
 
 
 def compile_ahead(name: str, cases: Sequence[Case]) -> None:
-    rival_class(name).compile_ahead(cases)
+    rival_class(name, cases[0].family).compile_ahead(cases)
 
 
 def tune(name: str, case: Case) -> dict[str, Any]:
     _held.clear()
-    return rival_class(name).tune(case)
+    return rival_class(name, case.family).tune(case)
 
 
 def prepare(name: str, case: Case, choices: dict[str, Any]) -> float:
     """Build the rival and take its first step. Returns the seconds for both, imports apart."""
     _held.clear()
-    build, started = functools.partial(rival_class(name), case, **choices), time.perf_counter()
+    build, started = functools.partial(rival_class(name, case.family), case, **choices), time.perf_counter()
     _held["rival"] = build()
     _held["rival"].run(1)
     return time.perf_counter() - started
@@ -57,9 +58,7 @@ def gradient(*inputs: Any) -> Any:
 def seconds_per_step(steps: int, warm_up: int = 0) -> float:
     """The untimed steps wake the threads and refill the caches after another rival's turn."""
     _held["rival"].run(warm_up)
-    started = time.perf_counter()
-    _held["rival"].run(steps)
-    return (time.perf_counter() - started) / steps
+    return tuning.seconds_per_step(_held["rival"], steps)
 
 
 def peak_megabytes(name: str, case: Case, choices: dict[str, Any], steps: int) -> float:

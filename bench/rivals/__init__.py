@@ -15,11 +15,14 @@ from sddenet.support.checks import Array
 OURS, MATRIX = "sddenet", "matrix"
 FRAMEWORKS = ("jax", "torch", "torch-compile")
 _HOMES = {
-    OURS: ("ours", "Ours"),
-    MATRIX: ("matrix", "MatrixProduct"),
-    "jax": ("jax_scan", "JaxScan"),
-    "torch": ("torch_loop", "TorchLoop"),
-    "torch-compile": ("torch_loop", "CompiledTorchLoop"),
+    ("control", OURS): ("ours", "Ours"),
+    ("control", MATRIX): ("matrix", "MatrixProduct"),
+    ("control", "jax"): ("jax_scan", "JaxScan"),
+    ("control", "torch"): ("torch_loop", "TorchLoop"),
+    ("control", "torch-compile"): ("torch_loop", "CompiledTorchLoop"),
+    ("pde", OURS): ("ours_pde", "OursPde"),
+    ("pde", MATRIX): ("matrix", "MatrixProduct"),
+    ("pde", "jax"): ("jax_pde", "JaxPde"),
 }
 
 
@@ -51,8 +54,8 @@ class Rival:
         raise NotImplementedError
 
 
-def rival_class(name: str) -> type[Rival]:
-    module, attribute = _HOMES[name]
+def rival_class(name: str, family: str = "control") -> type[Rival]:
+    module, attribute = _HOMES[family, name]
     return getattr(importlib.import_module(f".{module}", __name__), attribute)
 
 

@@ -4,29 +4,21 @@ from __future__ import annotations
 
 import dataclasses
 import functools
-import timeit
-from collections.abc import Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from bench.harness import parity
 from bench.harness.cases import RATE, Case
 from sddenet.policies.policy import Policy
 from sddenet.support.checks import Array
 
-from . import Rival, parameters
+from . import parameters
 from .equations import Framework, equations_for
+from .jax_step import JaxStep
 
-_ahead: dict[tuple[str, int], Any] = {}  # compiled steps by case and unroll, and under 0 the gradient
-
-
-def _unrolls(case: Case) -> tuple[int, ...]:
-    """A small batch on a GPU gains most, as each turn of a loop costs launches."""
-    return (1, 2, 4) if case.device == "cpu" else (4, 10, 20) if case.batch <= 1024 else (1, 4)
+_gradients: dict[str, Any] = {}  # compiled, by case
 
 
 def _lstm(w: Any, state: Any, x: Any, t: Any) -> Any:
@@ -48,41 +40,18 @@ def _shifted(window: Any, newest: Any) -> Any:
     return jnp.concatenate([window[:, newest.shape[1] :], newest], 1)
 
 
-class JaxScan(Rival):
-    def __init__(self, case: Case, unroll: int = 1) -> None:
-        super().__init__(case)
-        jax.config.update("jax_enable_x64", case.dtype == "float64")
-        jax.config.update("jax_default_matmul_precision", "highest")  # or a GPU would round to TF32
-        self.device, self.unroll = jax.devices(case.device)[0], unroll
+class JaxScan(JaxStep):
+    def __init__(self, case: Case, **variant: Any) -> None:
+        super().__init__(case, **variant)
         self.model, policy = case.build()
-        self.equations = equations_for(self.model, Framework(jnp, jax.nn, self._array))
-        self.clock = self._array(policy.clock)
+        self.equations = equations_for(self.model, Framework(jnp, jax.nn, self.array))
+        self.clock = self.array(policy.clock)
         weights = self._weights(policy)
-        mean, square = ({name: self._array(np.zeros(w.shape)) for name, w in weights.items()} for _ in range(2))
-        self.state = weights, mean, square, jax.device_put(np.int32(1), self.device)
-        self.step = (
-            _ahead.get((repr(case), unroll)) or jax.jit(self._step, donate_argnums=0).lower(self.state).compile()
-        )
-
-    @classmethod
-    def compile_ahead(cls, cases: Sequence[Case]) -> None:
-        with ThreadPoolExecutor() as pool:
-            builds = [pool.submit(cls, case, unroll) for case in cases for unroll in _unrolls(case)]
-            builds[0].result().gradient(*parity.inputs(cases[0]))
-            _ahead.update({(repr(rival.case), rival.unroll): rival.step for rival in map(Future.result, builds)})
-
-    @classmethod
-    def tune(cls, case: Case) -> dict[str, Any]:
-        with ThreadPoolExecutor() as pool:  # compiled side by side, then timed in turn
-            trials = list(pool.map(functools.partial(cls, case), _unrolls(case)))
-        times = [[timeit.timeit(functools.partial(trial.run, 2), number=1) for trial in trials] for _ in range(3)]
-        return {"unroll": trials[np.min(times, axis=0).argmin()].unroll}
-
-    def _array(self, value: Any) -> Any:
-        return jax.device_put(np.array(value, self.case.dtype), self.device)
+        zeros = jax.tree.map(np.zeros_like, weights)
+        self.begin(weights, (zeros, zeros))
 
     def _weights(self, policy: Policy) -> dict[str, Any]:
-        return {name: self._array(value.T) for name, value in parameters(policy.weights).items()}
+        return {name: self.array(value.T) for name, value in parameters(policy.weights).items()}
 
     def _warm_up(self, w: Any, history: Any, unroll: int) -> Any:
         width = len(w["recurrent"])
@@ -114,36 +83,30 @@ class JaxScan(Rival):
         end, (x, y, u) = jax.lax.scan(advance, start, (self.clock[-steps:], noise, known), unroll=unroll)
         return eq.loss(jnp.concatenate([x, end[0][None]]), jnp.concatenate([y, end[1][None]]), u).mean()
 
-    def sample(self, iteration: Any) -> tuple[Any, Any]:
-        """A batch's history and noise, each (times, batch, size)."""
-        case, model, keys = self.case, self.model, jax.random.split(jax.random.key(iteration), 3)
-        uniform = functools.partial(jax.random.uniform, keys[0], dtype=case.dtype)
-        normal = functools.partial(jax.random.normal, keys[1], dtype=case.dtype)
-        noise = model.h**0.5 * jax.random.normal(keys[2], (model.steps, case.batch, model.noises), case.dtype)
-        return self.equations.history(uniform, normal, case.batch), noise
+    def sample(self, key: Any = None) -> tuple[Any, Any]:
+        """A shard's history and noise, each (times, batch, size)."""
+        dtype, model, batch = self.case.dtype, self.model, self.shard_batch
+        keys = jax.random.split(jax.random.key(0) if key is None else key, 3)
+        uniform = functools.partial(jax.random.uniform, keys[0], dtype=dtype)
+        normal = functools.partial(jax.random.normal, keys[1], dtype=dtype)
+        noise = model.h**0.5 * jax.random.normal(keys[2], (model.steps, batch, model.noises), dtype)
+        return self.equations.history(uniform, normal, batch), noise
 
-    def _step(self, state: Any) -> Any:
-        weights, mean, square, count = state
-        gradient = jax.grad(self._loss)(weights, *self.sample(count), self.unroll)
-        mean = jax.tree.map(lambda a, g: 0.9 * a + 0.1 * g, mean, gradient)
-        square = jax.tree.map(lambda a, g: 0.999 * a + 0.001 * g * g, square, gradient)
+    def shard_gradient(self, weights: Any, key: Any) -> Any:
+        return jax.grad(self._loss)(weights, *self.sample(key), self.unroll)
+
+    def update(self, weights: Any, optimiser: Any, gradient: Any, count: Any) -> tuple[Any, Any]:
+        mean = jax.tree.map(lambda a, g: 0.9 * a + 0.1 * g, optimiser[0], gradient)
+        square = jax.tree.map(lambda a, g: 0.999 * a + 0.001 * g * g, optimiser[1], gradient)
         first, second = (1 - beta ** count.astype(self.case.dtype) for beta in (0.9, 0.999))
         weights = jax.tree.map(
             lambda w, a, b: w - RATE / first * a / (jnp.sqrt(b / second) + 1e-8), weights, mean, square
         )
-        return weights, mean, square, count + 1
-
-    def run(self, steps: int) -> None:
-        for _ in range(steps):
-            self.state = self.step(self.state)
-        jax.block_until_ready(self.state)
+        return weights, (mean, square)
 
     def gradient(self, policy: Policy, history: Array, noise: Array) -> tuple[float, dict[str, Array]]:
-        inputs = (self._array(array.swapaxes(0, 1)) for array in (history, noise))
-        key = repr(dataclasses.replace(self.case, batch=len(noise))), 0
-        _ahead.setdefault(key, jax.jit(jax.value_and_grad(functools.partial(self._loss, unroll=1))))
-        loss, gradient = _ahead[key](self._weights(policy), *inputs)
+        inputs = (self.array(array.swapaxes(0, 1)) for array in (history, noise))
+        key = repr(dataclasses.replace(self.case, batch=len(noise)))
+        _gradients.setdefault(key, jax.jit(jax.value_and_grad(functools.partial(self._loss, unroll=1))))
+        loss, gradient = _gradients[key](self._weights(policy), *inputs)
         return float(loss), {name: np.asarray(value).T for name, value in gradient.items()}
-
-    def device_bytes(self) -> int:
-        return int(self.device.memory_stats()["peak_bytes_in_use"])

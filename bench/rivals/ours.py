@@ -7,15 +7,26 @@ import importlib
 from collections.abc import Sequence
 
 from bench.harness.cases import RATE, Case
+from bench.harness.parity import Outcome
 from sddenet.engine import new_engine
 from sddenet.engine.device import choose_device
 from sddenet.methods.stepper import Stepper
 from sddenet.model.sampling import Sampler
+from sddenet.model.traced import Model
 from sddenet.optimisers.adam import textbook_adam
 from sddenet.policies.policy import Policy
 from sddenet.support.checks import Array
 
 from . import Rival, parameters
+
+
+def engine_gradient(case: Case, model: Model, policy: Policy, history: Array, noise: Array) -> Outcome:
+    device, paths = choose_device(case.device, case.threads), range(len(noise))
+    engine = new_engine(model, policy, device, case.dtype, case.batch, training=True)
+    sampler = Sampler(model, 0, "parity", case.dtype, history=history, noise=noise)
+    gradient = engine.to_host(engine.gradient(sampler, paths).gradient) / len(paths)
+    scores = engine.scores(sampler, paths)
+    return float((model.sign * scores.objective + scores.penalty).mean()), policy.layout.split(gradient)
 
 
 class Ours(Rival):
@@ -48,12 +59,7 @@ class Ours(Rival):
 
     def own_gradient(self, policy: Policy, history: Array, noise: Array) -> tuple[float, dict[str, Array]]:
         """In sddenet's layout, which also covers the cells that the frameworks' versions lack."""
-        dtype, paths = self.case.dtype, range(len(noise))
-        engine = new_engine(self.model, policy, self.device, dtype, self.case.batch, training=True)
-        sampler = Sampler(self.model, 0, "parity", dtype, history=history, noise=noise)
-        gradient = engine.to_host(engine.gradient(sampler, paths).gradient) / len(paths)
-        objective, penalty, _ = engine.scores(sampler, paths)
-        return float((self.model.sign * objective + penalty).mean()), policy.layout.split(gradient)
+        return engine_gradient(self.case, self.model, policy, history, noise)
 
     def device_bytes(self) -> int:
         return int(self.stepper.engine.xp.get_default_memory_pool().total_bytes())

@@ -11,12 +11,14 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from bench.harness import tuning
 from bench.harness.cases import RATE, Case
 from sddenet.policies.policy import Policy
 from sddenet.support.checks import Array
 
 from . import Rival, parameters
 from .equations import Equations, Framework, equations_for
+from .torch_team import Exchange, Helpers
 
 
 class Rollout(torch.nn.Module):
@@ -75,9 +77,11 @@ class Rollout(torch.nn.Module):
 
 
 class TorchLoop(Rival):
-    def __init__(self, case: Case) -> None:
+    """With one shard, the cores share each operation. `exchange` is given only to the other shards' processes."""
+
+    def __init__(self, case: Case, shards: int = 1, exchange: Exchange | None = None) -> None:
         super().__init__(case)
-        torch.set_num_threads(case.threads)
+        self.shards = tuning.shard_counts(case.device, shards, case.batch)[-1]
         torch.set_flush_denormal(True)
         torch.backends.cudnn.allow_tf32 = False
         self.kind: dict[str, Any] = {"device": case.device, "dtype": getattr(torch, case.dtype)}
@@ -87,19 +91,31 @@ class TorchLoop(Rival):
         )
         self.rollout = Rollout(self.equations, policy, self.wrap)
         self.adam = torch.optim.Adam(self.rollout.w.values(), RATE, fused=True, capturable=case.device == "cuda")
-        self.step = self._captured() if case.device == "cuda" else self._step
+        self.exchange, self.helpers = exchange, None
+        if self.shards > 1 and exchange is None:
+            self.exchange = Exchange(self.shards, sum(w.numel() for w in self.rollout.w.values()), case.dtype)
+            self.helpers = Helpers(functools.partial(type(self), case, self.shards), self.exchange)
+        self.graph = self._captured() if case.device == "cuda" else None
+
+    @classmethod
+    def tune(cls, case: Case) -> dict[str, Any]:
+        """Always by the eager loop, which spares a compilation."""
+        shards = tuning.shard_counts(case.device, case.threads, case.batch)
+        return tuning.fastest(functools.partial(TorchLoop, case), {"shards": shards})
 
     def wrap(self, advance: Any) -> Any:
         return advance
 
-    def sample(self, iteration: int = 0) -> tuple[Tensor, Tensor]:
+    def sample(self) -> tuple[Tensor, Tensor]:
         uniform, normal = (functools.partial(draw, **self.kind) for draw in (torch.rand, torch.randn))
-        model, batch = self.model, self.case.batch
+        model, batch = self.model, self.case.batch // self.shards
         return self.equations.history(uniform, normal, batch), model.h**0.5 * normal((model.steps, batch, model.noises))
 
     def _step(self) -> None:
         self.adam.zero_grad()
         self.rollout(*self.sample()).backward()
+        if self.exchange:
+            self.exchange.average([weight.grad for weight in self.rollout.w.values()])
         self.adam.step()
 
     def _captured(self) -> Callable[[], None]:
@@ -116,13 +132,19 @@ class TorchLoop(Rival):
         return graph.replay
 
     def run(self, steps: int) -> None:
+        torch.set_num_threads(self.case.threads // self.shards)
+        if self.helpers:
+            self.helpers.order(steps)
+        step = self.graph or self._step
         for _ in range(steps):
-            self.step()
+            step()
         self.rollout.w["output.bias"][0].item()
 
     def gradient(self, policy: Policy, history: Array, noise: Array) -> tuple[float, dict[str, Array]]:
         rollout = Rollout(self.equations, policy, self.wrap)
-        loss = rollout(*(self.equations.array(np.ascontiguousarray(a.swapaxes(0, 1))) for a in (history, noise)))
+        shards = zip(np.split(history, self.shards), np.split(noise, self.shards), strict=True)
+        inputs = ([self.equations.array(np.ascontiguousarray(a.swapaxes(0, 1))) for a in shard] for shard in shards)
+        loss = torch.stack([rollout(*shard) for shard in inputs]).mean()
         gradient = torch.autograd.grad(loss, list(rollout.w.values()))
         return loss.item(), {name: value.cpu().numpy() for name, value in zip(rollout.w, gradient, strict=True)}
 
@@ -133,9 +155,9 @@ class TorchLoop(Rival):
 class CompiledTorchLoop(TorchLoop):
     """One time step is compiled. The whole loop would be unrolled, and take many minutes."""
 
-    def __init__(self, case: Case) -> None:
+    def __init__(self, case: Case, shards: int = 1, exchange: Exchange | None = None) -> None:
         torch.compiler.reset()  # or the earlier cases would use up the allowance of recompilations
-        super().__init__(case)
+        super().__init__(case, shards, exchange)
 
     def wrap(self, advance: Any) -> Any:
         return torch.compile(advance, dynamic=False, fullgraph=True)

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 from bench.harness import plots, report
 from bench.harness.cases import Case
-from bench.harness.race import MEMORY_METHOD, METHOD, Track
+from bench.harness.race import MEMORY_METHOD, METHOD, SHARE_METHOD, Track
 from bench.rivals import OURS
 from sddenet.engine.device import choose_device
 
@@ -64,7 +64,7 @@ SWEEPS = {
 
 def run(names: Sequence[str], device: str, out: Path) -> None:
     title, rows = f"Scaling on {choose_device(device).name}", []
-    method = f"{METHOD} JAX keeps the unroll that won a case's first trial. {MEMORY_METHOD}"
+    method = f"{METHOD} {SHARE_METHOD} JAX keeps the variant that won a case's first trial. {MEMORY_METHOD}"
     with Track(3, 0.08, retune=False) as track:
         for sweep in (SWEEPS[name] for name in names):
             label = f"{sweep.case}: {sweep.label}"

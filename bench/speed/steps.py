@@ -9,23 +9,24 @@ from pathlib import Path
 
 from bench.harness import plots, report
 from bench.harness.cases import Case
-from bench.harness.race import MEMORY_METHOD, METHOD, Track
+from bench.harness.race import MEMORY_METHOD, METHOD, SHARE_METHOD, Track
 from bench.rivals import OURS
 from sddenet.engine.device import choose_device
 
-COLUMNS = "case batch rival unroll ms iqr_ms times_ours paths_per_s share_percent matrix_gflops peak_mb compile_s error"
+COLUMNS = "case batch rival variant ms iqr_ms times_ours share_percent matrix_gflops peak_mb compile_s error"
+TURN = 0.15  # seconds
 COMPILE_METHOD = (
-    "Compile s is building the rival and its first step, without the trial of unrolls. sddenet and torch-compile "
+    "Compile s is building the rival and its first step, without the trial of variants. All "
     "load what their caches hold; `python -m bench waiting` times sddenet's empty cache."
 )
 
 
 def run(cases: Sequence[Case], frameworks: Sequence[str], turns: int, memory: bool, out: Path) -> None:
     title = f"A training step in {cases[0].dtype} on {choose_device(cases[0].device, cases[0].threads).name}"
-    method, rows = f"{METHOD} {MEMORY_METHOD} {COMPILE_METHOD}", []
+    method, rows = f"{METHOD} {SHARE_METHOD} {MEMORY_METHOD} {COMPILE_METHOD}", []
     groups = [list(group) for _, group in itertools.groupby(cases, lambda case: case.name)]
     ahead = cases[0].device == "cuda"  # where the rivals' processes do not share the cores that are timed
-    with Track(turns, 0.15) as track:
+    with Track(turns, TURN) as track:
         if ahead:
             track.compile_ahead(groups, [OURS, *frameworks])
         for group in groups:
@@ -40,3 +41,14 @@ def run(cases: Sequence[Case], frameworks: Sequence[str], turns: int, memory: bo
             track.release(group[0])
     report.show(title, rows, COLUMNS.split(), method)
     plots.steps(rows, title, out.with_suffix(".png"))
+
+
+def beside_jax(title: str, cases: Sequence[Case], turns: int, out: Path) -> None:
+    """A shorter table, with no memory and no plot."""
+    rows = []
+    with Track(turns, TURN) as track:
+        for case in cases:
+            report.progress(case.name)
+            rows += track.race(case, ["jax"])
+    report.show(title, rows, "case batch rival variant ms iqr_ms times_ours error".split(), METHOD)
+    report.save(out, {"steps": rows}, title=title, method=METHOD)

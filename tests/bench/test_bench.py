@@ -1,6 +1,7 @@
 """The benchmark's rivals do the same work as sddenet, and its harness reports what happened."""
 
 import itertools
+import os
 import re
 import sys
 
@@ -10,12 +11,14 @@ import pytest
 
 import sddenet as sd
 from bench.device import checks, gpu
-from bench.harness import parity
+from bench.harness import parity, settings, tuning, worker
 from bench.harness.cases import PAPER, Case
+from bench.harness.pde_cases import PdeCase
 from bench.harness.race import Track
 from bench.rivals import rival_class
 from bench.rivals.ours import Ours
 from bench.speed import steps
+from sddenet.kernels.targets.cpu.simd import host_simd
 from sddenet.model.sampling import Sampler
 from sddenet.model.traced import Model
 from sddenet.policies.policy import new_policy
@@ -33,7 +36,7 @@ def framework(request):
 @pytest.mark.slow
 def test_framework_gives_our_loss_and_gradient(framework, name):
     case = Case(name, 9, "float64").small()
-    inputs = parity.inputs(case)
+    inputs = case.parity_inputs()
     parity.require_same(name, framework(case).gradient(*inputs), Ours(case).gradient(*inputs), case.dtype)
 
 
@@ -42,7 +45,7 @@ def test_framework_gives_our_loss_and_gradient(framework, name):
 def test_framework_draws_from_our_distribution(framework, name):
     case = Case(name, 20_000, "float64").small()
     model, _ = case.build()
-    history, noise = (np.asarray(array) for array in framework(case).sample(0))
+    history, noise = (np.asarray(array) for array in framework(case).sample())
     ours = Sampler(model, 0, "test", float).draws(0, case.batch).history
     # The bounds are at least five standard errors of a difference at this batch.
     assert np.all(np.abs(history.mean(1) - ours.mean(0)) < 0.06 * ours.std(0))
@@ -140,3 +143,55 @@ def test_the_plain_loop_solves_the_problem_that_we_do(name):
     ours = sd.evaluate(problem, [control, 0.0][: model.m], device="cpu")
     assert ours.penalty > 1
     assert loop.objective(2**14) == pytest.approx(ours.mean + ours.penalty, rel=0.005)
+
+
+def test_tuning_settles_each_option_on_its_fastest_value(monkeypatch):
+    class Variant:
+        def __init__(self, shards, unroll):
+            self.seconds = {1: 4, 2: 3}[shards] + {1: 2, 2: 0, 4: 1}[unroll]
+
+        def run(self, steps):
+            pass
+
+    monkeypatch.setattr(tuning, "seconds_per_step", lambda rival, steps: rival.seconds)
+    assert tuning.fastest(Variant, {"shards": [1, 2], "unroll": [1, 2, 4]}) == {"shards": 2, "unroll": 2}
+
+
+def test_the_frameworks_are_held_to_avx2_when_we_are(monkeypatch):
+    monkeypatch.setattr(settings, "host_simd", host_simd.__wrapped__)
+    monkeypatch.delenv("NUMBA_CPU_FEATURES", raising=False)
+    assert "XLA_FLAGS" not in settings.variables(2, framework=True)
+    for name, value in settings.OURS_ON_AVX2.items():
+        monkeypatch.setenv(name, value)
+    with worker.start("jax", 1) as pool:
+        assert "--xla_cpu_max_isa=AVX2" in pool.submit(os.getenv, "XLA_FLAGS").result()
+    assert "ONEDNN_MAX_CPU_ISA" not in os.environ
+
+
+def _sharded_first_moment():
+    """After one step it is a tenth of the gradient. Returns both devices' copies, and the shards' own gradients."""
+    import jax
+
+    rival = rival_class("jax")(Case("consumption-mlp", 8, "float64").small(), shards=2)
+    weights = jax.tree.map(np.array, rival.state[0])
+    shards = [jax.jit(rival.shard_gradient)(weights, jax.random.key(key))["output"] for key in (2, 3)]
+    rival.run(1)
+    return [np.array(copy.data) for copy in rival.state[1][0]["output"].addressable_shards], np.array(shards)
+
+
+@pytest.mark.slow
+def test_a_sharded_step_averages_the_gradients_of_different_paths():
+    pytest.importorskip("jax")
+    with worker.start("jax", 2) as pool:
+        copies, shards = pool.submit(_sharded_first_moment).result(timeout=120)
+    assert not np.allclose(*shards)
+    np.testing.assert_allclose(copies, [0.1 * shards.mean(axis=0)] * 2, rtol=1e-9)
+
+
+@pytest.mark.parametrize("name", ["deep-bsde 3", "dbdp1 3"])
+@pytest.mark.slow
+def test_jax_gives_our_gradient_of_a_pde_step(name):
+    pytest.importorskip("jax")
+    case = PdeCase(name, 16)
+    theirs, ours = (rival_class(rival, "pde")(case).gradient(*case.parity_inputs()) for rival in ("jax", "sddenet"))
+    parity.require_same(name, theirs, ours, case.dtype)
