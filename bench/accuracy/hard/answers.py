@@ -21,7 +21,8 @@ def by_grid(problem: Any, states: tuple[float, float], controls: Array, points: 
     value = sign * np.broadcast_to(problem.terminal(grid[None]), (1, points))[0]
     for k in reversed(range(problem.steps)):
         if problem.constraint is not None:
-            value = value + problem.penalty * h * np.maximum(-problem.constraint((k + 1) * h, grid[None])[0], 0)
+            margins = np.asarray(problem.constraint((k + 1) * h, grid[None]))
+            value = value + problem.penalty * h * np.maximum(-margins, 0).sum(axis=0)
         mean = (x + h * problem.drift(k * h, x, u))[0]
         ahead = np.where(noise > 0, np.interp(mean, grid, kernel @ value), np.interp(mean, grid, value))
         value = (sign * h * problem.running(k * h, x, u) + ahead).min(axis=1)

@@ -6,185 +6,129 @@ from typing import Any
 
 import numpy as np
 
-import sddenet as sd
-
-from .answers import by_grid, by_riccati
+from .families import Linear, Scalar
 
 
-class Scalar(sd.Problem):
-    """One state, which starts at `first` and has additive noise. Its answer comes from a grid over `span`."""
+class Budworm(Scalar):
+    """Spray a forest in which an outbreak of insects sustains itself. The state is the logarithm of their number."""
 
-    first: float
-    sigma: float
-    span: tuple[float, float]
-
-    def history(self, t: Any, rng: Any, paths: int) -> Any:
-        return self.first
-
-    def diffusion(self, t: float, x: Any, u: Any) -> Any:
-        return self.sigma
-
-    def best(self) -> float:
-        return by_grid(self, self.span, np.linspace(*self.control_bounds, 301))
-
-
-class Fishery(Scalar):
-    """Harvest a stock that collapses below a quarter of its capacity. The state is its logarithm."""
-
-    horizon, steps, maximize, control_bounds = 30.0, 60, True, (0.0, 1.0)
-    first, sigma, span = -0.9, 0.08, (-8.0, 0.8)
+    horizon, steps, control_bounds = 40.0, 80, (0.0, 0.6)
+    first, sigma, span = 2.0, 0.1, (-6.0, 3.0)
 
     def drift(self, t: float, x: Any, u: Any) -> Any:
-        return 0.5 * (1 - np.exp(x)) * (4 * np.exp(x) - 1) - u
+        return 0.48 * (1 - np.exp(x) / 10) - np.exp(x) / (1 + np.exp(2 * x)) - u
 
     def running(self, t: float, x: Any, u: Any) -> Any:
-        return np.exp(-0.05 * t) * u[0] * (np.exp(x[0]) - 0.1)
+        return np.exp(x[0]) + 12 * u[0] + 40 * u[0] ** 2
 
 
-class Reactor(Scalar):
-    """Hold an exothermic reactor at its unstable middle state, between extinction and ignition."""
+class CallCentre(Scalar):
+    """Staff a call centre through a day with two peaks. The state is the number of callers."""
 
-    horizon, steps, control_bounds = 10.0, 200, (-2.0, 2.0)
-    first, sigma, span = 0.1, 0.25, (-3.0, 3.0)
+    horizon, steps, control_bounds = 12.0, 72, (0.0, 120.0)
+    first, sigma, span = 30.0, 12.0, (-20.0, 260.0)
 
     def drift(self, t: float, x: Any, u: Any) -> Any:
-        return 4 * np.tanh(x) - x + u
+        served = np.minimum(x, u)
+        return 150 + 70 * np.sin(t * np.pi / 6) ** 2 - 3 * served - 0.3 * (x - served)
 
     def running(self, t: float, x: Any, u: Any) -> Any:
-        return x[0] ** 2 + 0.1 * u[0] ** 2
+        return 20 * u[0] + 0.1 * u[0] ** 2 + 2 * np.maximum(x[0] - u[0], 0.0) ** 2
 
 
-class Dosing(Scalar):
-    """Keep a drug's concentration within its therapeutic window, paying for the time outside it."""
+class Maintenance(Scalar):
+    """A machine wears. Calling out a crew has a fixed cost, and the crew removes a chosen share of the wear."""
 
-    horizon, steps, control_bounds = 24.0, 48, (0.0, 6.0)
-    first, sigma, span = 0.0, 0.5, (-3.0, 20.0)
+    horizon, steps, control_bounds = 36.0, 36, (0.0, 1.0)
+    first, sigma, span = 1.0, 0.3, (-2.0, 12.0)
 
     def drift(self, t: float, x: Any, u: Any) -> Any:
-        return u - 0.2 * x
+        return 0.5 - np.where(u > 0.1, u * x, 0.0)
 
     def running(self, t: float, x: Any, u: Any) -> Any:
-        return 1.0 * ((x[0] < 9) | (x[0] > 11)) + 0.01 * u[0] ** 2
+        return x[0] ** 2 + 25 * (u[0] > 0.1) + 5 * u[0]
 
 
-class Restocking(Scalar):
-    """Any order of over one unit pays for a lorry. Stock costs 1 to hold, and a backlog 6."""
+class TargetZone(Scalar):
+    """A central bank keeps its currency within a band, and pays in proportion to its interventions."""
 
-    horizon, steps, control_bounds = 24.0, 24, (0.0, 40.0)
-    first, sigma, span = 10.0, 1.5, (-25.0, 55.0)
+    horizon, steps, control_bounds, penalty = 2.0, 100, (-0.5, 0.5), 400.0
+    first, sigma, span = 0.0, 0.04, (-0.08, 0.08)
 
     def drift(self, t: float, x: Any, u: Any) -> Any:
-        return np.where(u > 1, u, 0.0) - 5
+        return 0.02 + u
 
     def running(self, t: float, x: Any, u: Any) -> Any:
-        return self.terminal(x) + 30 * (u[0] > 1)
-
-    def terminal(self, x: Any) -> Any:
-        return np.maximum(x[0], -6 * x[0])
-
-
-class Dividends(Scalar):
-    """An insurer pays dividends from its reserve until it is ruined."""
-
-    horizon, steps, maximize, control_bounds = 20.0, 40, True, (0.0, 3.0)
-    first, sigma, span = 2.0, 1.0, (-6.0, 14.0)
-
-    def drift(self, t: float, x: Any, u: Any) -> Any:
-        return np.where(x > 0, 0.6 - u, 0.0)
-
-    def diffusion(self, t: float, x: Any, u: Any) -> Any:
-        return np.where(x > 0, self.sigma, 0.0)
-
-    def running(self, t: float, x: Any, u: Any) -> Any:
-        return np.exp(-0.08 * t) * np.where(x[0] > 0, u[0], 0.0)
-
-
-class Reservoir(Scalar):
-    """Sell water through a turbine at a seasonal price. What is above 100 spills, and nothing is drawn below 0."""
-
-    horizon, steps, maximize, control_bounds = 52.0, 52, True, (0.0, 12.0)
-    first, sigma, span = 20.0, 2.0, (-20.0, 125.0)
-
-    def release(self, x: Any, u: Any) -> Any:
-        return np.minimum(u, np.maximum(x, 0.0))
-
-    def drift(self, t: float, x: Any, u: Any) -> Any:
-        return 4 + 3 * np.sin(t * np.pi / 26) - self.release(x, u) - np.maximum(x - 100, 0.0)
-
-    def running(self, t: float, x: Any, u: Any) -> Any:
-        return (30 + 15 * np.cos(t * np.pi / 26)) * self.release(x, u)[0] - 0.5 * u[0] ** 2
-
-
-class Lake(Scalar):
-    """A shallow lake has tipped into its turbid state. Only a long fast from phosphorus tips it back."""
-
-    horizon, steps, control_bounds = 100.0, 100, (0.0, 0.3)
-    first, sigma, span = 1.2, 0.02, (-0.3, 2.6)
-
-    def drift(self, t: float, x: Any, u: Any) -> Any:
-        return u - 0.55 * x + x**2 / (1 + x**2)
-
-    def running(self, t: float, x: Any, u: Any) -> Any:
-        return 20 * (0.3 - u[0]) ** 2 + 0.7 * x[0] ** 2
-
-
-class Freezer(Scalar):
-    """Cool a cold store on a tariff that triples by day, and keep it below 255 K."""
-
-    horizon, steps, control_bounds, penalty = 24.0, 48, (0.0, 4.0), 500.0
-    first, sigma, span = 254.0, 0.15, (235.0, 258.0)
-
-    def drift(self, t: float, x: Any, u: Any) -> Any:
-        return 0.03 * (293 - x) - u
-
-    def running(self, t: float, x: Any, u: Any) -> Any:
-        return (3.0 if 8 <= t < 20 else 1.0) * (u[0] + 0.3 * u[0] ** 2)
+        return abs(u[0]) + 20 * x[0] ** 2
 
     def constraint(self, t: float, x: Any) -> Any:
-        return 255 - x
+        return [0.0225 - x[0], 0.0225 + x[0]]
 
 
-class Linear(sd.Problem):
-    """As `by_riccati` states it."""
+class Irrigation(Scalar):
+    """Water a crop that grows only in moist soil, and most at mid-season. Wet soil drains quickly."""
 
-    A: Any
-    B: Any
-    Q: Any
-    R: float
-    delay: float
-    start: Any
-    shaking: Any
-
-    def history(self, t: Any, rng: Any, paths: int) -> Any:
-        return self.start[None, None]
+    horizon, steps, maximize, control_bounds = 120.0, 120, True, (0.0, 30.0)
+    first, sigma, span = 40.0, 3.0, (-20.0, 190.0)
 
     def drift(self, t: float, x: Any, u: Any) -> Any:
-        return self.A @ x + self.B @ u.lag(self.delay)
-
-    def diffusion(self, t: float, x: Any, u: Any) -> Any:
-        return self.shaking
+        return u + 1 - (0.03 + 0.03 * np.sin(t * np.pi / 120)) * x - 0.3 * np.maximum(x - 120, 0.0)
 
     def running(self, t: float, x: Any, u: Any) -> Any:
-        return self.Q @ x**2 + self.R * (u @ u)
-
-    def best(self) -> float:
-        return by_riccati(self)
+        return 40 * np.sin(t * np.pi / 120) ** 2 / (1 + np.exp((85 - x[0]) / 6)) - 1.5 * u[0] - 0.02 * u[0] ** 2
 
 
-class Levitation(Linear):
-    """Hold a steel ball under a magnet, in metres and amperes, through the coil's inductance and a 4 ms delay."""
+class Emissions(Scalar):
+    """Abate emissions over a year. Any excess over the cap, in tonnes, brings a flat fine and one for each tonne."""
 
-    horizon, steps, state_dim, delay, R = 0.6, 300, 3, 0.004, 1.0
-    A, B = np.array([[0, 1, 0], [980, 0, -2.8], [0, 0, -100]]), np.array([[0.0], [0], [100]])
-    Q, start, shaking = np.array([1e6, 0, 0]), np.array([1e-3, 0, 0]), np.array([0, 0.02, 0])
+    horizon, steps, control_bounds = 1.0, 50, (0.0, 6e4)
+    first, sigma, span = 0.0, 6e3, (-1e4, 1.3e5)
+
+    def drift(self, t: float, x: Any, u: Any) -> Any:
+        return 1e5 - u
+
+    def running(self, t: float, x: Any, u: Any) -> Any:
+        return 10 * u[0] + 1e-3 * u[0] ** 2
+
+    def terminal(self, x: Any) -> Any:
+        return 3e5 * (x[0] > 8e4) + 60 * np.maximum(x[0] - 8e4, 0.0)
 
 
-class Platoon(Linear):
-    """Three lorries follow a leader and react 0.4 s late. The state is each one's gap and relative speed."""
+class Anaesthesia(Linear):
+    """Steer a drug's level in the brain through the blood and two tissues, in minutes, by a pump that is 30 s late."""
 
-    horizon, steps, state_dim, control_dim, delay, R = 30.0, 150, 6, 3, 0.4, 2.0
-    A, B = np.kron(np.eye(3), [[0, 1], [0, 0]]), np.kron(np.eye(3, k=-1) - np.eye(3), [[0], [1]])
-    Q, start, shaking = np.tile([1, 0.5], 3), np.array([4.0, 0, -2, 1, 0, 0]), np.tile([0, 0.3], 3)
+    horizon, steps, state_dim, delay, R = 20.0, 120, 4, 0.5, 2e-3
+    A = np.array([[-0.85, 0.3, 0.2, 0], [0.07, -0.07, 0, 0], [0.004, 0, -0.004, 0], [0.46, 0, 0, -0.46]])
+    B, Q = np.array([[0.23], [0], [0], [0]]), np.array([0, 0, 0, 1.0])
+    start, shaking = np.array([-3.0, -3, -3, -3]), np.array([0.1, 0, 0, 0.1])
 
 
-HELD_OUT: list[Any] = [Fishery, Reactor, Dosing, Restocking, Dividends, Reservoir, Lake, Freezer, Levitation, Platoon]
+class Aircraft(Linear):
+    """Hold the pitch of an unstable jet in gusts. The state is its angle of attack, pitch rate, pitch and elevator."""
+
+    horizon, steps, state_dim, delay, R = 5.0, 250, 4, 0.06, 1.0
+    A = np.array([[-1.0, 1, 0, -0.1], [7, -0.9, 0, -12], [0, 1, 0, 0], [0, 0, 0, -20]])
+    B, Q = np.array([[0.0], [0], [0], [20]]), np.array([5.0, 1, 10, 0])
+    start, shaking = np.array([0.03, 0, 0.05, 0]), np.array([0.02, 0.03, 0, 0])
+
+
+class Crane(Linear):
+    """Move a swinging load by 10 m. The state is the trolley's place and speed, and the rope's angle and its rate."""
+
+    horizon, steps, state_dim, delay, R = 20.0, 200, 4, 0.3, 20.0
+    A = np.array([[0, 1, 0, 0], [0, -0.1, 3, 0], [0, 0, 0, 1], [0, 0.01, -1.3, -0.02]])
+    B, Q = np.array([[0.0], [1], [0], [-0.1]]), np.array([1.0, 0, 3000, 0])
+    start, shaking = np.array([-10.0, 0, 0, 0]), np.array([0, 0, 0, 0.01])
+
+
+class Plasma(Linear):
+    """Hold a tokamak's plasma, which falls off its place within 10 ms, by a coil whose supply is 1 ms late."""
+
+    horizon, steps, state_dim, delay, R = 0.2, 200, 2, 0.001, 1e-8
+    A, B = np.array([[150.0, -0.002], [0, -40]]), np.array([[0.0], [600]])
+    Q, start, shaking = np.array([100.0, 1e-9]), np.array([0.02, 0]), np.array([0.05, 0])
+
+
+HELD_OUT: list[Any] = [
+    Budworm, CallCentre, Maintenance, TargetZone, Irrigation, Emissions, Anaesthesia, Aircraft, Crane, Plasma
+]  # fmt: skip

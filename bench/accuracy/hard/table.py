@@ -17,9 +17,10 @@ from sddenet.model.traced import Model
 
 from .held_out import HELD_OUT
 from .tuning import TUNING, Known
+from .tuning_families import COMPUTED
 
-PROBLEMS = {problem.__name__: problem for problem in [*TUNING, *HELD_OUT]}
-HELD_OUT_TARGET, NEAR, FAR = 0.02, 1.0, 10.0  # a share, and two gaps in percent
+PROBLEMS = {problem.__name__: problem for problem in [*TUNING, *COMPUTED, *HELD_OUT]}
+COMPUTED_TARGET, NEAR, FAR = 0.02, 1.0, 10.0  # a share, and two gaps in percent
 PRECISION, MOST_PATHS, JAX_PATHS = 5e-4, 2**21, 8192
 TITLE = "Hard problems, with default settings"
 METHOD = (
@@ -34,7 +35,7 @@ def _known(problem: Any) -> Known:
     if type(problem) in TUNING:
         return TUNING[type(problem)]
     best = problem.best()
-    return Known(best, best + HELD_OUT_TARGET * abs(best) * (-1 if problem.maximize else 1))
+    return Known(best, best + COMPUTED_TARGET * abs(best) * (-1 if problem.maximize else 1))
 
 
 def _value(problem: Any, result: sd.Result, seed: int) -> float:
@@ -72,7 +73,7 @@ def _runs(name: str, seeds: int, with_jax: bool) -> tuple[list[report.Row], repo
     gaps, seconds = (np.array([run[key] for run in runs]) for key in ("gap", "seconds"))
     target = _gap(problem, known, known.target)
     return runs, {
-        "problem": name, "set": "tuning" if type(problem) in TUNING else "held out", "best": f"{known.best:.5g}",
+        "problem": name, "set": "held out" if type(problem) in HELD_OUT else "tuning", "best": f"{known.best:.5g}",
         "target": target, "gap": float(np.median(gaps)), "worst_gap": gaps.max(), "met": int(np.sum(gaps <= target)),
         "levelled": sum(run["levelled"] for run in runs), "seconds": float(np.median(seconds)),
         "longest": seconds.max(), "jax_gap": rival,
@@ -96,7 +97,7 @@ def _verdicts(runs: Sequence[report.Row]) -> str:
     "--out", type=click.Path(dir_okay=False, path_type=Path), default="bench-hard.h5", help="The results file."
 )
 def hard_command(names: Sequence[str], seeds: int, with_jax: bool, out: Path) -> None:
-    """Train on 25 hard problems, beside a plain JAX loop."""
+    """Train on 35 hard problems, beside a plain JAX loop."""
     runs, rows = [], []
     for name in names:
         own, row = _runs(name, seeds, with_jax)
