@@ -25,6 +25,7 @@ from .problem import Recursion
 from .traced import Model
 
 BLOCK_VALUES = 2**17  # numbers in a block: enough to make the cost of a call vanish
+LATTICE_PATHS = 2**20
 
 
 def _digest(*key: Any) -> bytes:
@@ -44,6 +45,7 @@ class Draws(NamedTuple):
     paired: bool
     history: Array  # (1 or one per path or pair, points, state_dim)
     noise: Array | None  # (count, steps, noise_dim), or None for Brownian increments
+    even: bool = False
 
 
 def shaped_noise(name: str, value: Any, paths: int, model: Model) -> Array:
@@ -147,15 +149,19 @@ def _check_draws(model: Model, name: str) -> None:
 
 
 class Sampler:
-    """The paths for one seed and purpose. Given `history` or `noise` arrays take the place of draws."""
+    """The paths for one seed and purpose. Given `history` or `noise` arrays take the place of draws.
+
+    `even` Brownian paths are not independent: see `kernels.rollout.lattice`.
+    """
 
     def __init__(
         self, model: Model, seed: int, purpose: str, dtype: Any, *,
-        paired: bool = False, history: Array | None = None, noise: Array | None = None,
+        paired: bool = False, even: bool = False, history: Array | None = None, noise: Array | None = None,
     ) -> None:  # fmt: skip
         model = model.original
         self.model, self.key, self.dtype = model, (seed, purpose), dtype
         self.paired = paired and model.problem.noise is None and noise is None
+        self.even = even and model.problem.noise is None and noise is None
         if history is None:
             history = fixed_history(model)
             _check_draws(model, "history")
@@ -183,5 +189,9 @@ class Sampler:
             noise = np.ascontiguousarray(noise[first : first + count], self.dtype)
         elif self.model.problem.noise is not None:
             noise = self._noises.take(iteration * batch + first, count, prefetch)
+        if self.even:  # iterations that follow each other share a lattice, so that their sum is even too
+            stride = batch + batch % 2
+            iteration, earlier = divmod(iteration, max(LATTICE_PATHS // max(stride, 1), 1))
+            first += earlier * stride
         key = struct.unpack("<II8x", _digest(*self.key, iteration))
-        return Draws(key, first, count, self.paired, history, noise)
+        return Draws(key, first, count, self.paired, history, noise, self.even)
