@@ -88,6 +88,7 @@ class Engine:
     def __init__(self, plan: Plan, device: Device, training: bool) -> None:
         self.plan, self.device, self.training, self.dtype = plan, device, training, plan.dtype
         self.risk = MEAN
+        self._started: tuple[Any, Any] = None, None
         self.poll: Callable[[], None] = lambda: None  # called between launches, and may raise
 
     def _launch(self, job: layout.Job, draws: Draws, fresh: bool) -> Any:
@@ -115,6 +116,18 @@ class Engine:
         self.reals[start + layout.RISK_SLOPE], self.reals[start + layout.RISK_LEVEL] = slope, level
         return self.reals[start + layout.RISK_LEVEL : start + layout.RISK_LEVEL + 1]
 
+    def _draws(self, sampler: Sampler, first: int, count: int, iteration: int, batch: int) -> Draws:
+        """Tracks start from the history, so it must then be drawn on the host."""
+        pasts, steps = self.plan.pasts, self.plan.sizes.steps
+        draws = sampler.draws(first, count, iteration, batch, None if pasts.tracks else self.prefetch)
+        if draws.noise is not None and draws.noise.shape[1] > steps:  # for a shortened model
+            draws = draws._replace(noise=draws.noise[:, :steps].copy())
+        if not pasts.tracks:
+            return draws
+        if draws.history is not self._started[0]:  # a history that all paths share is the same array each time
+            self._started = draws.history, pasts.with_tracks(draws.history)
+        return draws._replace(history=self._started[1])
+
     def _launches(
         self, sampler: Sampler, paths: range, iteration: int = 0, batch: int = 0, *,
         backward: bool = False, recording: bool = False,
@@ -126,12 +139,10 @@ class Engine:
             chunk = min(chunk, max(RECORD_BYTES // size // (2 * self.width), 1) * 2 * self.width)
         for first in paths[::chunk]:
             self.poll()
-            draws = sampler.draws(first, min(chunk, paths.stop - first), iteration, batch, self.prefetch)
-            if draws.noise is not None and draws.noise.shape[1] > sizes.steps:  # for a shortened model
-                draws = draws._replace(noise=draws.noise[:, : sizes.steps].copy())
+            draws = self._draws(sampler, first, min(chunk, paths.stop - first), iteration, batch)
             job = layout.Job(
                 *draws.key, first=first, count=draws.count, paired=draws.paired, given_noise=draws.noise is not None,
-                history_stride=sizes.history_points * sizes.n if len(draws.history) > 1 else 0,
+                history_stride=draws.history[0].size if len(draws.history) > 1 else 0,
                 risk=self.risk, backward=backward, recording=recording,
             )  # fmt: skip
             yield self._launch(job, draws, first == paths.start)
@@ -155,16 +166,20 @@ class Engine:
 
     def recordings(self, sampler: Sampler, paths: range, iteration: int = 0, batch: int = 0) -> Iterator[Recording]:
         """The paths, a launch at a time; each is valid until the next."""
-        sizes, places = self.plan.sizes, self.plan.rows
+        sizes, places, pasts = self.plan.sizes, self.plan.rows, self.plan.pasts
         for results in self._launches(sampler, paths, iteration, batch, recording=True):
             count, origin = results.shape[1], sizes.origin
             rows, inputs = self._recorded(count)
-            x = rows[:, places.x_path : places.u_path].reshape(count, -1, sizes.n)
-            u = rows[:, places.u_path : self.plan.extra.start].reshape(count, -1, sizes.m)
-            extra = rows[:, self.plan.extra].reshape(count, x.shape[1], -1)[:, origin:]
+            points = origin + sizes.steps + 1
+            x, u, extra = (
+                rows[:, path : path + points * size].reshape(count, points, size)
+                for path, size in (pasts.x, pasts.u, pasts.extra)
+            )
             noise = rows[:, places.noise_path : places.adj_paths - 1].reshape(count, -1, sizes.noises)
             history = x[:, origin + 1 - sizes.history_points : origin + 1]
-            yield Recording(x[:, origin:], u[:, origin + 1 :], history, noise, inputs, *self._scores(results), extra)
+            yield Recording(
+                x[:, origin:], u[:, origin + 1 :], history, noise, inputs, *self._scores(results), extra[:, origin:]
+            )
 
     def record(self, sampler: Sampler, paths: range, inputs: bool = True) -> Recording:
         whole, done = None, 0

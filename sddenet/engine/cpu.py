@@ -22,6 +22,7 @@ from sddenet.kernels.entries.cpu import ORDER, ORDER_START, UNFINISHED, LaunchIn
 from sddenet.kernels.layout import LayerStorage
 from sddenet.kernels.targets.cpu.simd import host_simd, target_machine
 from sddenet.model.sampling import Draws, Sampler
+from sddenet.model.trajectory import Trajectory
 from sddenet.support import limits
 from sddenet.support.checks import Array
 from sddenet.tracing.emit import IMPORTS, SIGNATURE
@@ -117,7 +118,8 @@ class CpuEngine(Engine):
             f"Running {sizes.steps:,} steps of {plan.model.name} on {self._shares} threads",
             "Use fewer steps, a smaller network or fewer threads.",
         )
-        work = frames * (6 * sizes.weight_count + 40 * (plan.frame.frame_size + plan.rows.ring) + plan.term_reach)
+        reach = sum(max(term.steps, 0) for term in plan.pasts.terms)
+        work = frames * (6 * sizes.weight_count + 40 * (plan.frame.frame_size + plan.rows.ring) + reach)
         tiles = min(LAUNCH_WORK / work, LAUNCH_BYTES / (plan.drawn_size * self.dtype.itemsize)) / self.width
         self.chunk = self._shares * self.width * max(int(tiles), 1)
 
@@ -229,4 +231,17 @@ class CpuEngine(Engine):
         """What the traced functions read on these paths: at a step, an input's or a term's values, (paths, size)."""
         launches, read = self._launches(sampler, paths, recording=True), slice(self.plan.frame.carry)
         frames = np.concatenate([self._recorded_rows(results.shape[1], read).copy() for results in launches])
-        return lambda k, node: frames[:, k, self.plan.row_of(node) :][:, : node.size]
+
+        @functools.cache
+        def trajectory() -> Trajectory:
+            run, model = self.record(sampler, paths, inputs=False), self.plan.model
+            whole = Trajectory(model.h, model.steps, run.history, model.past_controls(model.control_steps))
+            whole.states[:, whole.start :], whole.controls[:, whole.control_start :] = run.x, run.u
+            return whole
+
+        def leaf(k: int, node: Node) -> Array:
+            if node.op == "term" and not node.detail.plain:  # the frames hold only its parts
+                return trajectory().read(node.detail, k)
+            return frames[:, k, self.plan.row_of(node) :][:, : node.size]
+
+        return leaf

@@ -12,14 +12,16 @@ import numpy as np
 from sddenet.support import checks, limits
 from sddenet.support.checks import Array
 from sddenet.support.errors import blaming, location
+from sddenet.tracing.tables import FADED
 from sddenet.tracing.terms import FOREVER, Term
 
 from .drawing import draw_history, times_to_zero, unlike
 from .step import shaped
 
 NEGLIGIBLE = 1e-6  # of all that a past's changes add to a memory, the share that may be left out
-FADED = 30.0  # decay × time, over which a memory's past is examined
-EXAMINED = 0.9  # the share of that within which its changes must have become negligible
+EXAMINED = (
+    0.9  # the share of a memory's span, to where it has FADED, within which its changes must have become negligible
+)
 FEW_PATHS, MANY_PATHS = 5, 256
 MOST_VALUES = 2**23  # in a trial draw
 CHANCE = 5.0  # standard errors by which two draws' statistics may differ
@@ -33,7 +35,7 @@ class Need(NamedTuple):
 
     @classmethod
     def of(cls, terms: Iterable[Term], signal: str, h: float) -> Need:
-        own = [term for term in terms if term.signal == signal]
+        own = [read for term in terms for read in term.reads() if read.signal == signal]
         fades = [term.decay * h for term in own if term.steps == FOREVER]
         return cls(max([0, *(term.steps for term in own)]), min(fades, default=math.inf))
 

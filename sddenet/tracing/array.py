@@ -22,6 +22,7 @@ from .recording import READ_AGAIN, STALE, current, is_counting, poses_to
 
 FUNCTIONS: dict[str, Callable[..., Any]] = {}  # by NumPy or SciPy name; `functions` fills it in
 METHODS = "sum mean max min prod var std cumsum dot clip trace diagonal squeeze ravel repeat swapaxes any all round"
+PAST_METHODS = "lag", "memory", "integral", "weighted"
 KEEP_BOOLEAN = "multiply", "maximum", "minimum", "where", "absolute"
 
 
@@ -34,7 +35,7 @@ class Traced(NDArrayOperatorsMixin):
     boxed = False  # whether it has been put in an array of objects, or is a condition made from one that has
 
     def __init__(self, node: Node, shape: tuple[int, ...], boolean: bool = False) -> None:
-        if node.size > limits.VALUES:
+        if node.size > limits.VALUES and not current().unlimited:
             raise ValueError(f"an array of shape {shape} is above the limit of {limits.VALUES:,} values.")
         self._node, self.shape, self.boolean = node, shape, boolean
         self._base: tuple[Traced, Array, Node] | None = None
@@ -173,8 +174,10 @@ class Traced(NDArrayOperatorsMixin):
         """The methods of arrays, and the ufuncs, which NumPy looks for on the elements of object arrays."""
         if name in METHODS.split() or isinstance(getattr(np, name, None), np.ufunc):
             return lambda *args, **options: getattr(np, name)(self, *args, **options)
-        if name in ("lag", "memory", "integral", "weighted"):
-            raise AttributeError(f"only x and u themselves have a past. Take it first, as in `x.{name}(...)[0]`.")
+        if name in PAST_METHODS:
+            if (past_of := current().past_of) is None:
+                raise AttributeError(f"`{name}` reads the past, which only the x and u of a control problem have.")
+            return getattr(past_of(self), name)
         raise AttributeError(f"arrays that depend on x or u have no attribute {name!r}.")
 
     def reshape(self, *shape: Any) -> Traced:
@@ -385,6 +388,6 @@ def elementwise(name: str, function: Any, *inputs: Any, formula: str | None = No
 
 
 def broadcast(source: Traced, shape: tuple[int, ...]) -> Traced:
-    if math.prod(shape) > limits.VALUES:
+    if math.prod(shape) > limits.VALUES and not current().unlimited:
         raise ValueError(f"an array of shape {shape} is above the limit of {limits.VALUES:,} values.")
     return take(source, np.broadcast_to(np.arange(source.size).reshape(source.shape), shape))

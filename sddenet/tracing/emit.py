@@ -46,7 +46,7 @@ class Emitted:
 
 class _Emitter:
     def __init__(self, graph: Graph, row_of: Callable[[Node], int]) -> None:
-        self.graph, self.result, self.writer = graph, Emitted(), Writer()
+        self.graph, self.result, self.writer, self.row_of = graph, Emitted(), Writer(), row_of
         self.values: dict[Node, Place] = {}
         self.adjoints: dict[Node, Place] = {}
         self.ends = dict.fromkeys(("table", "fixed", "indices"), 0)
@@ -60,7 +60,9 @@ class _Emitter:
                 self.values[node] = self.rows(node, self.values)
         self.first_adjoint = self.result.work
         for node in graph.nodes:
-            if node.op == "term" or (node.op == "input" and node.detail == "u"):
+            if node.op == "lookup":  # its trajectory has an adjoint, even if its age has none
+                self.adjoints[node] = self.rows(node, self.adjoints)
+            elif node.op == "term" or (node.op == "input" and node.detail == "u"):
                 self.adjoints[node] = self.values[node]._replace(buffer="adj")
             elif any(arg in self.adjoints for arg in smooth_args(node)):
                 self.adjoints[node] = self.rows(node, self.adjoints)
@@ -138,6 +140,18 @@ class _Emitter:
         slope = f"interpolate({x.at(node.size)}, {knots}, {values}, {knots.size})[1]"
         self.add_share(node, self.adjoints[node.args[0]], f"{g.at(node.size)} * {slope}")
 
+    def track(self, node: Node) -> str:
+        """A look-up's last arguments. No thread writes what they name while a traced function reads it."""
+        return f"point, {self.store('indices', np.array([self.row_of(node), node.detail.steps]))}, {node.size}"
+
+    def lookup(self, node: Node, y: Place, age: Place) -> None:
+        self.writer.call("lookup_forward", y, age, "past", self.track(node))
+
+    def lookup_adjoint(self, node: Node, g: Place, age: Place) -> None:
+        self.writer.call("lookup_adjoint", Place("adj_past", 0, node.size), g, age, self.track(node))
+        if node.args[0] in self.adjoints:
+            self.writer.call("lookup_age_adjoint", self.adjoints[node.args[0]], g, age, "past", self.track(node))
+
     def matmul(self, node: Node, y: Place, a: Place, b: Place) -> None:
         rows, depth, cols = node.detail
         if node.args[0].op == "constant" and cols == 1:
@@ -192,6 +206,7 @@ _WRITERS: dict[str, tuple[Callable[..., None], Callable[..., None]]] = {
     "sum": (_Emitter.sum, _Emitter.sum_adjoint),
     "largest": (_Emitter.largest, _Emitter.largest_adjoint),
     "interp": (_Emitter.interp, _Emitter.interp_adjoint),
+    "lookup": (_Emitter.lookup, _Emitter.lookup_adjoint),
     "matmul": (_Emitter.matmul, _Emitter.matmul_adjoint),
 }
 
@@ -200,8 +215,8 @@ _emitted: WeakKeyDictionary[Graph, dict[Any, Emitted]] = WeakKeyDictionary()
 
 
 def emit(graph: Graph, row_of: Callable[[Node], int], with_adjoint: bool = True) -> Emitted:
-    """`row_of` says where in the frame an input or a delay term lies."""
-    key = with_adjoint, *(row_of(node) for node in graph.nodes if node.op in ("input", "term"))
+    """`row_of` says where in the frame an input or a delay term lies, and where in the paths a look-up reads."""
+    key = with_adjoint, *(row_of(node) for node in graph.nodes if node.op in ("input", "term", "lookup"))
     known = _emitted.setdefault(graph, {})
     if key not in known:
         known[key] = _Emitter(graph, row_of).emit(with_adjoint)

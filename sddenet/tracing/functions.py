@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from .array import FUNCTIONS, Traced, elementwise, join, lift, take
-from .graph import Node, constant
+from .graph import FORMULAS, Node, constant
 
 
 def _named(*names: str) -> Callable[[Any], Any]:
@@ -138,8 +138,7 @@ def _sum(a: Any, axis: Any = None, *, keepdims: bool = False) -> Traced:
 def _mean(a: Any, axis: Any = None, *, keepdims: bool = False) -> Any:
     total = _sum(a, axis, keepdims=keepdims)
     share = total.size / lift(a).size
-    # The kernel divides by the count, as 49 * (1 / 49) is below 1.
-    return elementwise("multiply", lambda s, _: s / round(1 / share), total, share, formula="{a} / rint(1.0 / {b})")
+    return elementwise("multiply", lambda s, _: s / round(1 / share), total, share, formula=FORMULAS["mean"])
 
 
 @_named("trace")
@@ -332,8 +331,7 @@ def _interp(x: Any, xp: Any, fp: Any, left: Any = None, right: Any = None) -> An
 def _logaddexp(a: Any, b: Any) -> Any:
     larger = _where(np.greater(a, b), a, b)
     smaller = _where(np.greater(a, b), b, a)
-    tie = "where({a} == {b}, 0.0, {a} - {b})"  # two infinities are no distance apart
-    gap = elementwise("subtract", lambda p, q: np.where(p == q, 0.0, p - q), smaller, larger, formula=tie)
+    gap = elementwise("subtract", lambda p, q: np.where(p == q, 0.0, p - q), smaller, larger, formula=FORMULAS["gap"])
     return larger + np.log1p(np.exp(gap))
 
 

@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Iterable
-from dataclasses import dataclass, field
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
@@ -16,6 +16,10 @@ from .operations import ELEMENTWISE
 from .terms import Term
 
 next_serial = itertools.count().__next__
+FORMULAS = {  # that a node may have
+    "mean": "{a} / rint(1.0 / {b})",  # a product with a count's inverse b, as 49 * (1 / 49) is below 1
+    "gap": "where({a} == {b}, 0.0, {a} - {b})",  # a difference, where two infinities are no distance apart
+}
 
 
 @dataclass(eq=False, slots=True)
@@ -25,6 +29,7 @@ class Node:
     constant  `detail` is (times, size), with one time unless it changes with the step
     input     `detail` names rows of the frame: "u", "noise", "sensor" or "open_loop"
     term      `detail` is a Term
+    lookup    a trajectory between its points, the argument's number of points before its latest; see `lowering`
     view      `size` values of the argument, from `detail` on
     join      the arguments, end to end
     sum       out[i] = Σ argument[j] over the pairs (i, j) in the columns of `detail`
@@ -69,6 +74,14 @@ def ordered(outputs: Iterable[Node]) -> list[Node]:
     return list(done)
 
 
+def copied(nodes: Sequence[Node]) -> list[Node]:
+    """Of nodes that each come after their arguments."""
+    copies: dict[Node, Node] = {}
+    for node in nodes:
+        copies[node] = replace(node, args=tuple(copies[arg] for arg in node.args))
+    return list(copies.values())
+
+
 class Graph:
     def __init__(self, outputs: list[Node], name: str = "Training's version of a method") -> None:
         self.outputs, self.nodes = outputs, ordered(outputs)
@@ -104,6 +117,9 @@ def signals(outputs: Iterable[Node], steps: int) -> set[str]:
             reached.update(smooth_args(node))
             if node.op == "input":
                 found.add(node.detail)
-            elif node.op == "term" and (node.detail.kind != "lag" or node.detail.steps < steps):
-                found.add(node.detail.signal)
+            elif node.op == "term":
+                term = node.detail
+                found |= signals([term.delay.output], steps) if term.delay else set()
+                if term.kind != "lag" or term.delay or term.steps - (term.short > 0) < steps:
+                    found |= signals([term.source.output], steps) if term.source else {term.signal}
     return found & {"x", "u", "z"}

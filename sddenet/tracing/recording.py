@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass
 from types import FrameType
+from typing import Any
 
 import numpy as np
 
@@ -27,6 +28,13 @@ class Recording:
     asked_type: bool = False
     updated_plain: bool = False
     refusing: bool = False  # whether to raise at such an update, which shows its line
+    # The call's x and u fill in the next three.
+    h: float = 0.0
+    past_of: Callable[[Any], Any] | None = None  # gives a traced array the methods that read its past
+    acting: bool = True  # whether the current control is known
+    asked_control: bool = False  # for it, when it is not
+    lending: bool = False  # whether it may then be used all the same, for expressions whose past is read
+    unlimited: bool = False  # whether arrays may be larger than a kernel could hold, in a graph that is never compiled
 
 
 _current: ContextVar[Recording | None] = ContextVar("recording", default=None)

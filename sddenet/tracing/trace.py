@@ -6,50 +6,22 @@ operations; the constants that differ from call to call become tables.
 
 from __future__ import annotations
 
-import dataclasses
 import math
 from collections.abc import Callable, Sequence
 from typing import Any
-
-import numpy as np
 
 from sddenet.support.checks import Array
 from sddenet.support.errors import blaming, location
 
 from . import functions  # noqa: F401  (it registers the supported functions)
 from .array import lift
-from .graph import Graph, Node, next_serial, ordered
+from .graph import Graph, Node, copied, next_serial, ordered
 from .recording import Recording, recording
+from .tables import Mismatch, Tabulator, changed, difference
+from .terms import reads_control
 
 
-def _numbers(node: Node) -> Any:
-    return node.detail if node.op == "constant" else node.detail.weights if node.op == "term" else None
-
-
-def _difference(first: list[Node], other: list[Node]) -> str | None:
-    """What, apart from numbers, sets two recordings apart."""
-    places, other_places = ({node: i for i, node in enumerate(nodes)} for nodes in (first, other))
-    for a, b in zip(first, other, strict=False):
-        if a.op == b.op == "term" and (a.detail.signal, a.size) == (b.detail.signal, b.size) and a.detail != b.detail:
-            call = f"{a.detail.signal}.{a.detail.kind}"
-            return f"its {call} depends on time. A delay, window or decay must be a fixed number"
-        same = (a.op, a.size) == (b.op, b.size) and [places[n] for n in a.args] == [other_places[n] for n in b.args]
-        if a.op == b.op == "term":
-            same = same and a.detail == b.detail and np.shape(a.detail.weights) == np.shape(b.detail.weights)
-        if not same or (a.op in ("view", "sum", "matmul", "input") and not np.array_equal(a.detail, b.detail)):
-            break
-    else:
-        if len(first) == len(other):
-            return None
-    return "it takes different branches at different times. Choose between them with np.where(t < ..., a, b)"
-
-
-def _changed(node: Node, now: Node) -> bool:
-    before = _numbers(node)
-    return before is not None and before.tobytes() != _numbers(now).tobytes()
-
-
-def _nodes(method: Any, call: Callable[[], Any], state: Recording) -> list[Node]:
+def _recorded(method: Any, call: Callable[[], Any], state: Recording) -> list[Node]:
     with blaming(method), recording(state):
         start = next_serial()
         nodes = ordered([lift(call()).node])
@@ -58,6 +30,20 @@ def _nodes(method: Any, call: Callable[[], Any], state: Recording) -> list[Node]
                 "it uses a value of x or u that was kept from another call. "
                 "Read the past with x.lag, and share work through a helper method."
             )
+        return nodes
+
+
+def _nodes(method: Any, call: Callable[[], Any], state: Recording) -> list[Node]:
+    """A policy may use the current control in an expression of which it reads only the past."""
+    try:
+        return _recorded(method, call, state)
+    except ValueError:
+        if not state.asked_control:
+            raise
+        state.lending = True
+        nodes = _recorded(method, call, state)
+        if reads_control(nodes):
+            raise
         return nodes
 
 
@@ -74,7 +60,7 @@ def record(method: Any, call: Callable[[], Any]) -> tuple[list[Node], Recording]
     # A comparison hides the NaN in an updated plain array, so the call must not depend on what is left there.
     for filler in (math.inf, -math.inf) if state.updated_plain else ():
         other = _nodes(method, call, Recording(state.posing, filler))
-        if _difference(nodes, other) or any(map(_changed, nodes, other)):
+        if difference(nodes, other) or any(map(changed, nodes, other)):
             _nodes(method, call, Recording(state.posing, refusing=True))
     return nodes, state
 
@@ -85,24 +71,17 @@ def trace(method: Any, call: Callable[[float], Any], times: Sequence[float] | Ar
     def nodes_at(t: float) -> list[Node]:
         return record(method, lambda: call(t))[0]
 
-    first = nodes_at(times[0])
-    Graph(first[-1:], location(method)[0])  # refuses a graph beyond the limits before it is recorded again
-    changing: dict[Node, Any] = {}
-    for k, t in enumerate([*times, times[0]][1:], 1):
-        other = nodes_at(t)
-        if difference := _difference(first, other):
-            raise ValueError(f"{location(method)[0]}: {difference} (t = {times[0]:g} and t = {t:g} differ).")
-        for node, now in zip(first, other, strict=True):
-            if not _changed(node, now):
-                continue
-            if k == len(times):
-                raise ValueError(
-                    f"{location(method)[0]}: two calls with the same arguments gave different results. "
-                    "Draw random numbers only in `history` and `noise`, and keep no state between calls."
-                )
-            if node not in changing:
-                changing[node] = np.repeat(_numbers(node), len(times), axis=0)
-            changing[node][k] = _numbers(now)[0]
-    for node, table in changing.items():
-        node.detail = table if node.op == "constant" else dataclasses.replace(node.detail, weights=table)
-    return first[-1]
+    first, state = record(method, lambda: call(times[0]))
+    place = location(method)[0]
+    Graph(first[-1:], place)  # refuses a graph beyond the limits before it is recorded again
+    try:
+        node = Tabulator(state.h, times).tabulate(copied(first), nodes_at, times)
+        again = nodes_at(times[0])
+        if difference(first, again) or any(map(changed, first, again)):
+            raise Mismatch(
+                "two calls with the same arguments gave different results. "
+                "Draw random numbers only in `history` and `noise`, and keep no state between calls."
+            )
+        return node
+    except Mismatch as error:
+        raise ValueError(f"{place}: {error}") from error.__cause__

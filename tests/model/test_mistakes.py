@@ -122,10 +122,12 @@ DRIFTS = [
     (lambda t, x, u: np.interp(x, [1.0, 0.0], [0.0, 1.0]), "increasing"),
     (lambda t, x, u: 1j * x, "real numbers"),
     (lambda t, x, u: x * np.random.default_rng().random(), "random numbers only"),
-    (lambda t, x, u: x.lag(0.3), "0.25 or 0.5"),
+    (lambda t, x, u: x.lag([0.25, 0.5]), "each component with its own"),
     (lambda t, x, u: x.lag(-0.25), "at least 0"),
-    (lambda t, x, u: x.lag(x[0]), "depends on the state"),
-    (lambda t, x, u: x.lag(t), "depends on time"),
+    (lambda t, x, u: x.lag(x[0]), "longest="),
+    (lambda t, x, u: x.lag(x, longest=1.0), "each component with its own"),
+    (lambda t, x, u: x.lag(t, longest=0.5), "above longest"),
+    (lambda t, x, u: x.memory(1.0, x[0]), "depends on the state"),
     (lambda t, x, u: x.memory(1 + t), "depends on time"),
     (lambda t, x, u: x.memory(u), "depends on the state"),
     (lambda t, x, u: x.memory(0.0), "infinite"),
@@ -134,7 +136,7 @@ DRIFTS = [
     (lambda t, x, u: x.integral(np.exp, math.inf), "window"),
     (lambda t, x, u: x.integral(lambda s: 1 / s, 0.5, "trapezoid"), "holds -?inf"),
     (lambda t, x, u: x.weighted(np.ones((2, 3))), "2 columns"),
-    (lambda t, x, u: (2 * x).lag(0.25), "only x and u themselves"),
+    (lambda t, x, u: (math.sqrt(t) * x).lag(0.25), "also called with t back to -0.25"),
 ]
 
 
