@@ -179,6 +179,7 @@ GRAPH, TERM, TRACK, BLOCK = map(_struct, (GraphPlaces, TermPlaces, TrackPlaces, 
 LAYER_SIZE, TERM_SIZE, TRACK_SIZE = len(LAYER.names), len(TERM.names), len(TRACK.names)
 
 LAG, MEMORY, WEIGHTED, MATRIX = range(4)  # kinds of term
+INDEPENDENT, GIVEN, EVEN = range(3)  # sources of the increments
 STEP_SIZE, NOISE_SCALE, SIGN, PENALTY, RISK_SLOPE, RISK_LEVEL = range(6)  # reals at `plan.numbers`
 COST, SHORTFALL, APPLIED = range(3)  # rows of a step's outputs
 OBJECTIVE, VIOLATION, WEIGHT, RESULT_ROWS = range(4)  # what a tile reports for each path
@@ -206,7 +207,7 @@ class Job(NamedTuple):
     count: int  # type: ignore[assignment]
     paired: int  # 1 if paths 2i and 2i + 1 share a history and have opposite noise
     history_stride: int  # 0 if all paths share one history
-    given_noise: int
+    source: int  # of the increments
     risk: int
     backward: int
     recording: int  # whether every tile keeps its own trajectories and frames

@@ -49,9 +49,7 @@ SPINS = 2_000  # about a millisecond: longer than the gap between two training s
 @inline
 def _run_share(board: Rows, share: int, rows: Rows, reals: Rows, ints: Rows) -> None:
     o = struct_at(board[ORDER_START:], ORDER)
-    job = Job(
-        o.key0, o.key1, o.first, o.count, o.paired, o.history_stride, o.given_noise, o.risk, o.backward, o.recording
-    )
+    job = Job(o.key0, o.key1, o.first, o.count, o.paired, o.history_stride, o.source, o.risk, o.backward, o.recording)
     ints = pointer(o.ints, ints)
     plan, width = struct_at(ints, PLAN), tile_width(rows)
     gradient = pointer(o.gradient, rows)[share * o.gradient_size :]

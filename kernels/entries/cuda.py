@@ -33,13 +33,13 @@ def no_cell(tile: Tile, frame: Rows, other: Rows, acting: bool, backward: bool) 
 @inline
 def run_block(
     ints: Rows, reals: Rows, weights: Rows, history: Rows, noise: Rows, frames: Rows, paths: Rows, scratch: Rows,
-    results: Rows, key0: int, key1: int, first: int, count: int, paired: int, history_stride: int, given_noise: int,
+    results: Rows, key0: int, key1: int, first: int, count: int, paired: int, history_stride: int, source: int,
     risk: int, backward: int, recording: int, observe: Function, cell: Function, step: Function, terminal: Function,
 ) -> None:  # fmt: skip
     """`ints` is a constant of the compiled kernel, so every size is known, and every access's memory space."""
     plan, index, width = struct_at(ints, PLAN), block_index(), tile_width(paths)
     block, padded = struct_at(ints[plan.block :], BLOCK), (count + width - 1) // width * width
-    job = Job(key0, key1, first, count, paired, history_stride, given_noise, risk, backward * block.training, recording)
+    job = Job(key0, key1, first, count, paired, history_stride, source, risk, backward * block.training, recording)
     if block.reals_at >= 0:
         copy_tile(on_chip(reals, block.reals_at), reals, 0, block.reals_count)
         reals = on_chip(reals, block.reals_at)

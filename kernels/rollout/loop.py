@@ -16,6 +16,7 @@ from typing import Any
 from sddenet.kernels.language.primitives import Rows, Word, features, inline, like, path_in_tile, struct_at, sync, where
 from sddenet.kernels.layout import (
     COST,
+    EVEN,
     GRAPH,
     OBJECTIVE,
     PENALTY,
@@ -35,6 +36,7 @@ from sddenet.kernels.targets import advance_frame, finish_frame, frame_at, next_
 
 from .controls import controls_adjoint, controls_forward
 from .delays import delays_adjoint, delays_forward
+from .lattice import load_even_noise
 from .noise import load_noise, step_noise
 from .risk import path_weight
 from .tracks import load_history, tracks_adjoint, tracks_forward
@@ -215,7 +217,10 @@ def rollout(
     share = where(path < job.count, like(numbers[SIGN], 1.0), 0.0)
     path = where(path < job.count, path, job.count - 1)
     load_history(tile, job, history, path)
-    load_noise(tile, job, noise, path)
+    if job.source == EVEN:
+        load_even_noise(tile, job, path)
+    else:
+        load_noise(tile, job, noise, path)
     _forward(tile, tape, job, path, observe, cell, step, terminal)
     for _ in features(1):
         excess = numbers[SIGN] * tile.results[OBJECTIVE] - numbers[RISK_LEVEL]

@@ -17,7 +17,7 @@ from sddenet.kernels.language.primitives import (
     to_real,
     where,
 )
-from sddenet.kernels.layout import NOISE_SCALE, Job, Tile
+from sddenet.kernels.layout import GIVEN, NOISE_SCALE, Job, Tile
 
 SINE_SINGLE, SINE_DOUBLE = (
     tuple((-1) ** n * (math.pi / 2) ** (2 * n + 1) / math.factorial(2 * n + 1) for n in range(terms))
@@ -75,7 +75,7 @@ def load_noise(tile: Tile, job: Job, given: Rows, path: Word) -> None:
     """Fill in the increments of every step. `path` counts from the launch's first."""
     plan = tile.plan
     out, count = tile.paths[plan.noise_path :], plan.steps * plan.noises
-    if job.given_noise:
+    if job.source == GIVEN:
         for i in features(count):
             out[i] = gather(given[i:], path * count)
         return

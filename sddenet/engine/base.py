@@ -140,8 +140,9 @@ class Engine:
         for first in paths[::chunk]:
             self.poll()
             draws = self._draws(sampler, first, min(chunk, paths.stop - first), iteration, batch)
+            source = layout.GIVEN if draws.noise is not None else layout.EVEN if draws.even else layout.INDEPENDENT
             job = layout.Job(
-                *draws.key, first=first, count=draws.count, paired=draws.paired, given_noise=draws.noise is not None,
+                *draws.key, first=draws.first, count=draws.count, paired=draws.paired, source=source,
                 history_stride=draws.history[0].size if len(draws.history) > 1 else 0,
                 risk=self.risk, backward=backward, recording=recording,
             )  # fmt: skip
