@@ -72,10 +72,10 @@ class Track(contextlib.ExitStack):
         for key in [key for key in self.own if key[1] == case.name]:
             self.own.pop(key).shutdown()
 
-    def _prepare(self, name: str, case: Case) -> float:
+    def _prepare(self, name: str, case: Case) -> None:
         if self.retune or (name, case.name) not in self.choices:
             self.choices[name, case.name] = self._call(name, case, worker.tune, name, case)
-        return self._call(name, case, worker.prepare, name, case, self.choices[name, case.name])
+        self._call(name, case, worker.prepare, name, case, self.choices[name, case.name])
 
     def _errors(self, case: Case, frameworks: Sequence[str]) -> dict[str, float]:
         if not frameworks:
@@ -102,7 +102,8 @@ class Track(contextlib.ExitStack):
     def race(self, case: Case, frameworks: Sequence[str]) -> list[Row]:
         """A row for sddenet, and one for each framework, which must first give sddenet's loss and gradient."""
         names = [MATRIX, OURS, *frameworks]
-        setup = {name: self._prepare(name, case) for name in names}
+        for name in names:
+            self._prepare(name, case)
         errors, times = self._errors(case, frameworks), self._times(case, names)
         rate, operations = matrix.operations(case.device) / min(times.pop(MATRIX)), case.operations()
         rows = []
@@ -120,7 +121,6 @@ class Track(contextlib.ExitStack):
                     "paths_per_s": case.batch / median,
                     "share_percent": 100 * operations / median / rate,
                     "matrix_gflops": rate / 1e9,
-                    "compile_s": setup[name],
                     "error": errors.get(name, math.nan),
                     "turns_ms": 1e3 * np.array(turns),
                 }

@@ -79,7 +79,7 @@ def show(title: str, rows: Sequence[Row], columns: Sequence[str] = (), method: s
         table.add_row(
             *(_cell(row[name]) for name in columns), end_section=grouped and row[columns[0]] != following[columns[0]]
         )
-    Console(width=160, markup=False).print(table)
+    Console(width=170, markup=False).print(table)
 
 
 def save(path: Path, tables: dict[str, Sequence[Row]], **notes: Any) -> None:

@@ -2,11 +2,9 @@
 
 from __future__ import annotations
 
-import functools
 import multiprocessing
 import os
 import re
-import time
 from collections.abc import Sequence
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
@@ -42,13 +40,11 @@ def tune(name: str, case: Case) -> dict[str, Any]:
     return rival_class(name, case.family).tune(case)
 
 
-def prepare(name: str, case: Case, choices: dict[str, Any]) -> float:
-    """Build the rival and take its first step. Returns the seconds for both, imports apart."""
+def prepare(name: str, case: Case, choices: dict[str, Any]) -> None:
+    """Build the rival and take its first step."""
     _held.clear()
-    build, started = functools.partial(rival_class(name, case.family), case, **choices), time.perf_counter()
-    _held["rival"] = build()
+    _held["rival"] = rival_class(name, case.family)(case, **choices)
     _held["rival"].run(1)
-    return time.perf_counter() - started
 
 
 def gradient(*inputs: Any) -> Any:

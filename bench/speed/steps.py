@@ -13,17 +13,13 @@ from bench.harness.race import MEMORY_METHOD, METHOD, SHARE_METHOD, Track
 from bench.rivals import OURS
 from sddenet.engine.device import choose_device
 
-COLUMNS = "case batch rival variant ms iqr_ms times_ours share_percent matrix_gflops peak_mb compile_s error"
+COLUMNS = "case batch rival variant ms iqr_ms times_ours paths_per_s share_percent matrix_gflops peak_mb error"
 TURN = 0.15  # seconds
-COMPILE_METHOD = (
-    "Compile s is building the rival and its first step, without the trial of variants. All "
-    "load what their caches hold; `python -m bench waiting` times sddenet's empty cache."
-)
 
 
 def run(cases: Sequence[Case], frameworks: Sequence[str], turns: int, memory: bool, out: Path) -> None:
     title = f"A training step in {cases[0].dtype} on {choose_device(cases[0].device, cases[0].threads).name}"
-    method, rows = f"{METHOD} {SHARE_METHOD} {MEMORY_METHOD} {COMPILE_METHOD}", []
+    method, rows = f"{METHOD} {SHARE_METHOD} {MEMORY_METHOD}", []
     groups = [list(group) for _, group in itertools.groupby(cases, lambda case: case.name)]
     ahead = cases[0].device == "cuda"  # where the rivals' processes do not share the cores that are timed
     with Track(turns, TURN) as track:
@@ -33,8 +29,7 @@ def run(cases: Sequence[Case], frameworks: Sequence[str], turns: int, memory: bo
             for case in group:
                 raced = track.race(case, frameworks)
                 peaks = track.peaks(case, [OURS, *frameworks]) if memory else [math.nan] * len(raced)
-                untimed = {"compile_s": math.nan} if ahead else {}
-                rows += [{**row, "peak_mb": peak, **untimed} for row, peak in zip(raced, peaks, strict=True)]
+                rows += [{**row, "peak_mb": peak} for row, peak in zip(raced, peaks, strict=True)]
                 times = ", ".join(f"{row['rival']} {row['ms']:.3g} ms" for row in raced)
                 report.progress(f"{case.name}, batch {case.batch}: {times}")
                 report.save(out, {"steps": rows}, title=title, method=method)  # a run that is cut short keeps its cases
