@@ -10,6 +10,7 @@ import click
 from sddenet import __version__
 
 from .commands.evaluate import evaluate
+from .commands.export import export
 from .commands.gradcheck import gradcheck
 from .commands.plot import plot
 from .commands.problems import problems
@@ -60,7 +61,7 @@ def main() -> None:
     """Neural policies for stochastic control problems with delay."""
 
 
-for _command in train, solve, evaluate, plot, sweep, gradcheck, problems:
+for _command in train, solve, evaluate, plot, export, sweep, gradcheck, problems:
     main.add_command(_command)
 
 if __name__ == "__main__":

@@ -21,9 +21,7 @@ def _load(path: str, *kinds: str) -> Any:
 
 @click.command()
 @click.argument("files", nargs=-1, required=True)
-@click.option(
-    "--kind", metavar="KIND", help="overview, curves, paths, fans, distribution, values or sweep. Default: by FILES."
-)
+@click.option("--kind", metavar="KIND", help="overview, curves, paths, fans, distribution, values, policy or sweep.")
 @click.option(
     "--x", metavar="NAME", help="For curves, iteration (default) or seconds. For a sweep, a name on its grid."
 )
@@ -35,19 +33,52 @@ def _load(path: str, *kinds: str) -> Any:
     help="A state or control to show. Default: the first five of each.",
 )
 @click.option("--paths", type=options.COUNT, help="Sample paths to show. Default: 3.")
+@click.option("--time", "times", type=float, multiple=True, help="A time at which to show the policy.")
+@click.option(
+    "--range",
+    "ranges",
+    type=(str, float, float),
+    multiple=True,
+    metavar="NAME LOW HIGH",
+    help="The values of a state to show the policy on. Default: where the paths are.",
+)
+@options.problem_options(required=False)
 @click.option("--title", metavar="TEXT")
 @click.option("--out", metavar="FILE", help="A .png, .pdf or .svg file. Default: a PNG named after the first of FILES.")
 @options.force_option
-def plot(files: tuple[str, ...], kind: str | None, names: tuple[str, ...], out: str | None, **settings: Any) -> None:
-    """Draw one run, the training curves of several, a sweep or a PDE's solution, from their FILES alone."""
+def plot(
+    files: tuple[str, ...],
+    kind: str | None,
+    names: tuple[str, ...],
+    times: tuple[float, ...],
+    ranges: tuple[tuple[str, float, float], ...],
+    spec: str | None,
+    assignments: tuple[str, ...],
+    out: str | None,
+    **settings: Any,
+) -> None:
+    """Draw one run, the training curves of several, a sweep or a PDE's solution, from their FILES alone.
+
+    --kind policy draws the control against the one or two states given by --name. A policy that reads its
+    problem's `observe` or moving bounds needs --problem for that, or only its sample paths are shown.
+    """
+    from sddenet.cli.attaching import attach_problem
     from sddenet.plotting import figures
 
-    if len(files) == 1:
+    if kind is None and (times or ranges):
+        kind = "policy"
+    if (spec or assignments) and kind != "policy":
+        raise ValueError("Only --kind policy has a use for --problem and --set. Leave them out.")
+    if len(files) == 1 and kind == "policy":
+        source = _load(files[0], "run")
+        attach_problem(source, files[0], spec, assignments)
+    elif len(files) == 1:
         source = _load(files[0], "run", "sweep", "solution")
     else:
         stems = [Path(file).stem for file in files]
         labels = stems if len(set(stems)) == len(files) else files
         source, kind = {name: _load(file, "run") for name, file in zip(labels, files, strict=True)}, kind or "curves"
     out = out or f"{Path(files[0]).stem}{f'-{kind}' if kind else ''}.png"
-    figures.plot(source, out, kind, names=names or None, **settings)
+    ends = {name: (low, high) for name, low, high in ranges}
+    figures.plot(source, out, kind, names=names or None, times=times or None, ranges=ends or None, **settings)
     click.echo(f"Saved to {out}.")

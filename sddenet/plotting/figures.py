@@ -18,7 +18,7 @@ from sddenet.support import checks
 from sddenet.support.files import destination, replacing
 from sddenet.support.text import label
 
-from . import panels
+from . import panels, responses
 
 KINDS = {  # and the options that each takes
     "overview": ("x", "names", "paths"),
@@ -27,12 +27,14 @@ KINDS = {  # and the options that each takes
     "fans": ("names",),
     "distribution": (),
     "values": ("paths",),
+    "policy": ("names", "times", "ranges"),
     "sweep": ("x",),
     "solution": (),
 }
 FORMATS = (".png", ".pdf", ".svg")
 COLUMNS = 5  # also how many states, and how many controls, are shown unless some are named
 Rows = list[list[Callable[..., None]]]
+Ranges = Mapping[str, tuple[float, float]]
 
 
 class _Figure(Figure):
@@ -73,12 +75,22 @@ def _curves(groups: panels.Groups, x: str | None) -> Rows:
     return [[partial(panels.training_curves, groups=groups, x=x, gap=gap) for gap in (False, True)[: 1 + has_gap]]]
 
 
-def _signals(result: Result, panel: Callable[..., None], names: Sequence[str] | str | None) -> Rows:
-    """A panel for each state and control: in one row if they are few, and otherwise states above controls."""
+def _named(result: Result, names: Sequence[str] | str | None) -> tuple[dict[str, list[str]], list[str]]:
+    """The names of the states and of the controls, and those that are wanted."""
     known = {"x": result.problem["state_names"], "u": result.problem["control_names"]}
     wanted = [names] if isinstance(names, str) else list(names or ())
     for name in wanted:
         checks.choice("state or control", name, [*known["x"], *known["u"]])
+    return known, list(dict.fromkeys(wanted))
+
+
+def _wrapped(row: list[Callable[..., None]]) -> Rows:
+    return [row[start : start + COLUMNS] for start in range(0, len(row), COLUMNS)]
+
+
+def _signals(result: Result, panel: Callable[..., None], names: Sequence[str] | str | None) -> Rows:
+    """A panel for each state and control: in one row if they are few, and otherwise states above controls."""
+    known, wanted = _named(result, names)
     rows: Rows = []
     for signal, own in known.items():
         chosen = [i for i, name in enumerate(own) if name in wanted] if wanted else list(range(len(own)))[:COLUMNS]
@@ -86,7 +98,7 @@ def _signals(result: Result, panel: Callable[..., None], names: Sequence[str] | 
             partial(panel, result=result, signal=signal, component=i, name=own[i], legend=not rows and i == chosen[0])
             for i in chosen
         ]
-        rows += [row[start : start + COLUMNS] for start in range(0, len(row), COLUMNS)]
+        rows += _wrapped(row)
     together = [draw for row in rows for draw in row]
     return [together] if len(together) <= 3 else rows
 
@@ -98,13 +110,42 @@ def _values(result: Result, paths: int) -> Rows:
     return [[partial(panels.sample_values, result=result, paths=paths), residuals]]
 
 
-def _of_run(result: Result, kind: str, x: str | None, names: Sequence[str] | str | None, paths: int | None) -> Rows:
+def _of_policy(
+    result: Result, names: Sequence[str] | str | None, times: Sequence[float] | float | None, ranges: Ranges | None
+) -> Rows:
+    """With one state, a panel for each control. With two, a row for each control and a panel for each time."""
+    known, wanted = _named(result, names)
+    states = [name for name in wanted if name in known["x"]] or known["x"][:2]
+    controls = [name for name in wanted if name not in states] or known["u"][:COLUMNS]
+    if len(states) > 2:
+        raise ValueError(f"A control can be drawn against one or two states, and {len(states)} are named.")
+    if not isinstance(ranges, Mapping | None):
+        raise TypeError(f"ranges must be a dictionary from a state's name to (low, high), not {ranges!r}.")
+    ends = {
+        known["x"].index(checks.choice("plotted state", name, states)): responses.checked_range(name, given)
+        for name, given in (ranges or {}).items()
+    }
+    source = responses.Responses(result, [known["x"].index(name) for name in states], ends)
+    found = [source.at(k) for k in responses.steps_at(result, times)]
+    settings = [{"responses": found, "control": known["u"].index(name), "names": [*states, name]} for name in controls]
+    if len(states) == 1:
+        return _wrapped([partial(panels.control_curves, **own, legend=not i) for i, own in enumerate(settings)])
+    maps = (_wrapped([partial(panels.control_map, **own, index=i) for i in range(len(found))]) for own in settings)
+    return [row for rows in maps for row in rows]
+
+
+def _of_run(
+    result: Result, kind: str, x: str | None, names: Sequence[str] | str | None, paths: int | None,
+    times: Sequence[float] | float | None, ranges: Ranges | None,
+) -> Rows:  # fmt: skip
     if "x" not in result.samples:
         if kind == "overview":
             return _curves(_groups(result), x)
         raise ValueError(
             "The run is unfinished, so it has no sample paths. Plot its curves, or finish it with --resume."
         )
+    if kind == "policy":
+        return _of_policy(result, names, times, ranges)
     histogram = partial(panels.distribution, result=result)
     if kind == "distribution":
         return [[histogram]]
@@ -140,14 +181,17 @@ def plot(
     source: Result | Sweep | Solution | Sequence[Result] | Mapping[str, Result | Sequence[Result]],
     path: str | os.PathLike[str] | None = None, kind: str | None = None, *, x: str | None = None,
     names: Sequence[str] | str | None = None, paths: int | None = None, title: str | None = None,
-    overwrite: bool = False,
+    times: Sequence[float] | float | None = None, ranges: Ranges | None = None, overwrite: bool = False,
 ) -> Figure:  # fmt: skip
     """A figure of one run, of several or of a sweep, which is also saved if a `path` is given.
 
-    kind   "overview", "curves", "paths", "fans", "distribution", "values" or "sweep". Default: by the source.
+    kind   "overview", "curves", "paths", "fans", "distribution", "values", "policy" or "sweep". Default: by the
+           source.
     x      For curves, "iteration" or "seconds". For a sweep, one of the grid's names.
     names  The states and controls to show. Default: the first five of each.
     paths  How many sample paths to show. Default: 3.
+    times  When to show the policy, against the one or two states among `names`. Default: early, halfway and late.
+    ranges (low, high) by the name of such a state. Default: where the sample paths are.
     """
     groups = {} if isinstance(source, Solution) else _groups(source)
     if isinstance(source, Solution):
@@ -167,7 +211,7 @@ def plot(
     kind = checks.choice("kind", kind or default, KINDS)
     if kind not in possible:
         raise ValueError(f"There is no {kind} plot of {owner}. Choose from: {', '.join(possible)}.")
-    for name, value in {"x": x, "names": names, "paths": paths}.items():
+    for name, value in {"x": x, "names": names, "paths": paths, "times": times, "ranges": ranges}.items():
         if value is not None and name not in KINDS[kind]:
             raise ValueError(f"A {kind} plot has no use for `{name}`. Leave it out, or choose another kind.")
     if path is not None and Path(path).suffix.lower() not in FORMATS:
@@ -181,7 +225,7 @@ def plot(
         figure = _figure(_of_sweep(source, x))
     else:
         assert isinstance(source, Result)
-        figure = _figure(_of_run(source, kind, x, names, paths))
+        figure = _figure(_of_run(source, kind, x, names, paths, times, ranges))
     if title:
         figure.suptitle(title, parse_math=False)
     if path is not None and target is not None:

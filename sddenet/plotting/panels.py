@@ -10,6 +10,7 @@ from typing import Any
 
 import numpy as np
 from matplotlib.axes import Axes
+from matplotlib.colors import Normalize
 from matplotlib.lines import Line2D
 from matplotlib.ticker import MaxNLocator
 
@@ -18,9 +19,12 @@ from sddenet.results.solution import Solution
 from sddenet.results.sweep import Sweep, error_bar
 from sddenet.support.text import label, shown
 
+from .responses import Response
+
 Groups = Mapping[str, Sequence[Result]]  # runs that share a label and a colour
 GAP = "gap to the reference (%)"
 LEGEND_ENTRIES = 12
+ONLY_SAMPLES = "sample paths only"
 
 
 def _name(axes: Axes, x: str, y: str, entries: Mapping[str, Any] | None = None) -> None:
@@ -164,3 +168,39 @@ def residuals(axes: Axes, values: Any, horizon: float) -> None:
     axes.plot(np.arange(len(values)) / len(values) * horizon, values)
     axes.set_ylim(bottom=0)
     _name(axes, "time", "root mean square residual")
+
+
+def _span(values: Any) -> tuple[float, float]:
+    return values[0], values[-1]
+
+
+def control_curves(axes: Axes, responses: Sequence[Response], control: int, names: Sequence[str], legend: bool) -> None:
+    """A control against one state: a line for each time, among dots for the sample paths then."""
+    entries: dict[str, Any] = {}
+    for index, (time, (points,), controls, states, taken) in enumerate(responses):
+        inside = (points[0] <= states[:, 0]) & (states[:, 0] <= points[-1])
+        alpha = 0.8 if controls is None else 0.3
+        drawn: Any = axes.scatter(states[inside, 0], taken[inside, control], 7, f"C{index}", alpha=alpha, linewidths=0)
+        if controls is not None:
+            (drawn,) = axes.plot(points, controls[:, control], color=f"C{index}", linewidth=1.4)
+        entries[f"t = {time:.4g}"] = drawn
+    if responses[0].controls is None:
+        axes.set_title(ONLY_SAMPLES, fontsize="medium")
+    _name(axes, names[0], names[1], entries if legend else None)
+
+
+def control_map(axes: Axes, responses: Sequence[Response], index: int, control: int, names: Sequence[str]) -> None:
+    """A control against two states at one of the times, under the sample paths. All times share the colours."""
+    every = [(one.sample_controls if one.controls is None else one.controls)[..., control] for one in responses]
+    colours = Normalize()
+    colours.autoscale_None(np.ma.masked_invalid(np.concatenate([values.ravel() for values in every])))
+    time, (across, up), controls, states, taken = responses[index]
+    if controls is not None:
+        axes.pcolormesh(across, up, controls[..., control].T, norm=colours, rasterized=True)
+    dots = axes.scatter(*states.T, 9, taken[:, control], norm=colours, edgecolors="white", linewidths=0.3)
+    axes.set(xlim=_span(across), ylim=_span(up))
+    axes.set_title(f"t = {time:.4g}" + f", {ONLY_SAMPLES}" * (controls is None), fontsize="medium")
+    _name(axes, names[0], names[1])
+    axes.grid(False)
+    if index == len(responses) - 1:
+        axes.figure.colorbar(dots, ax=axes).set_label(names[2], parse_math=False)

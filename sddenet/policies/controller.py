@@ -1,4 +1,4 @@
-"""A trained policy at work, one observation at a time, in NumPy alone."""
+"""A trained policy at work, one observation at a time, on one path or many, in NumPy alone."""
 
 from __future__ import annotations
 
@@ -7,29 +7,38 @@ from typing import Any
 import numpy as np
 
 from sddenet.model.drawing import shaped_history
-from sddenet.model.reference import flat_values
-from sddenet.model.trajectory import Trajectory
-from sddenet.support import checks
+from sddenet.support import checks, limits
 from sddenet.support.checks import Array
+from sddenet.tracing.graph import constant, ordered
+from sddenet.tracing.program import Program, folded
 
+from .automaton import GIVEN, NOISE, OBSERVATIONS, Automaton, X
 from .policy import Policy
+
+Inputs = dict[str, Array]  # each (paths or 1, size)
 
 
 class Controller:
     """`reset` it with a history, then call `step` with the state at times 0, h, 2h, ...
 
-    With `observations`, it takes what the policy observes in place of the state. A policy trained
-    on a problem's own `observe` then needs neither the problem nor the hidden part of the state.
+    With `paths`, every array has a first axis of that length. With `observations`, it takes what the policy
+    observes in place of the state. A policy trained on a problem's own `observe` then needs neither the
+    problem nor the hidden part of the state.
     """
 
-    def __init__(self, policy: Policy, observations: bool = False) -> None:
+    def __init__(self, policy: Policy, observations: bool = False, paths: int | None = None) -> None:
         self.policy, self.observations, self.h = policy, observations, policy.horizon / policy.steps
-        self._own_observe = policy.terms is None and policy.network.inputs != "noise"
-        if self._own_observe and not observations and getattr(policy.problem, "observe", None) is None:
-            raise ValueError(
-                "This policy reads its problem's own `observe`. Load it with sd.load(path, problem), "
-                "or feed it the observations themselves through controller(observations=True)."
-            )
+        self.paths = None if paths is None else checks.whole("paths", paths, 1, limits.PATHS)
+        self._count = self.paths or 1
+        self._automaton = automaton = Automaton(policy, observations)
+        values = sum(node.size for node in ordered(automaton.outputs) if node.op not in ("constant", "view"))
+        limits.require_memory(8 * values * self._count, f"A controller of {self._count:,} paths", "Use fewer.")
+        self._not_given = np.full((1, policy.control_dim), np.nan)
+        self._general = Program(automaton.outputs)
+        # After time 0, all that concerns the start drops out.
+        self._running = Program(folded(automaton.outputs, {GIVEN: constant(self._not_given)}, 1 - automaton.first))
+        self._registers: Inputs = {}
+        self._previous: Inputs | None = None  # the inputs of the last call, with the registers that it met
         self.k: int | None = None
 
     def reset(self, history: Any, control_history: Any = None) -> None:
@@ -39,27 +48,23 @@ class Controller:
         or one value for all of them. With `observations`, it is the observations at the
         `policy.warm` times before 0. `control_history` is the controls before 0, oldest first.
         """
-        policy, cell = self.policy, self.policy.layout.cell
-        seeded = policy.network.seeded(policy.state_dim)
-        self.k, self._carry, self._memory = None, np.zeros(cell.carry), np.zeros(cell.hidden)
-        self._noise = np.zeros(policy.noise_dim)
-        if self.observations:
-            if seeded:
-                raise ValueError("A plain recurrent policy starts from the oldest state, so it must be fed states.")
-            seen: Array = np.zeros(0)
-            if policy.warm:
-                seen = shaped_history("history", history, 1, policy.warm, len(policy.inputs))[0]
-        else:
-            states = shaped_history("history", history, 1, policy.history_steps + 1, policy.state_dim)[0]
-            past = policy.past_controls
-            if control_history is not None:
-                past = shaped_history("control_history", control_history, 1, *past.shape)[0]
-            self._path = Trajectory(self.h, policy.steps, states, past)
-            oldest = self._path.x(-policy.warm - 1)[:seeded]
-            self._carry[:seeded] = self._memory[:seeded] = oldest
-            seen = np.array([self._observe(k) for k in range(-policy.warm, 0)])
-        for k, observation in enumerate(seen, -policy.warm):
-            self._advance(observation, k)
+        policy, automaton = self.policy, self._automaton
+        self.k = None
+        pasts = {name: np.zeros((1, 1, size)) for name, size in automaton.sizes.items()}
+        if not self.observations:
+            states = shaped_history("history", history, self._count, policy.history_steps + 1, policy.state_dim)
+            pasts[X] = states[:, : max(policy.history_steps, 1)]
+        elif policy.warm:
+            pasts[OBSERVATIONS] = shaped_history("history", history, self._count, policy.warm, len(policy.inputs))
+        pasts[GIVEN] = policy.past_controls[None]
+        if control_history is not None:
+            pasts[GIVEN] = shaped_history("control_history", control_history, self._count, *policy.past_controls.shape)
+        self._registers = {name: np.zeros((1, size)) for name, size in automaton.registers.items()}
+        self._previous = None
+        for k in range(automaton.first, 0):
+            inputs = {name: past[:, max(past.shape[1] + k, 0)].copy() for name, past in pasts.items()}
+            self._previous = inputs | self._registers
+            _, self._registers = self._call(self._general, self._previous, k - automaton.first)
         self.k = 0
 
     def step(self, x: Any, *, applied: Any = None, noise: Any = None) -> Array:
@@ -68,49 +73,44 @@ class Controller:
         `applied` is the previous step's control, if it was not the one returned. `noise` is the
         previous step's increment, which only a policy with inputs="noise" needs.
         """
-        policy, k = self.policy, self.k
+        policy, automaton, k = self.policy, self._automaton, self.k
         if k is None:
             raise ValueError("Call reset(history) before the first step.")
         if k == policy.steps:
             raise ValueError(f"The policy's {policy.steps} steps are over. Call reset(history) to start again.")
         if self.observations:
-            control = self._advance(self._vector("The observation", x, len(policy.inputs)), k)
+            inputs = {OBSERVATIONS: self._rows("The observation", x, len(policy.inputs))}
         else:
-            path, state = self._path, self._vector("x", x, policy.state_dim)
-            if applied is not None:
-                path.controls[path.control_start + k - 1] = self._vector("applied", applied, policy.control_dim)
-            if k and policy.network.inputs == "noise":
-                self._noise += self._vector("noise", noise, policy.noise_dim)
-            path.states[path.start + k] = state
-            control = path.controls[path.control_start + k] = self._advance(self._observe(k), k)
-        self.k = k + 1
-        return control
+            inputs = {X: self._rows("x", x, policy.state_dim)}
+        if NOISE in automaton.sizes:
+            inputs[NOISE] = self._rows("noise", noise, policy.noise_dim) if k else np.zeros((1, policy.noise_dim))
+        inputs |= self._registers if applied is None else self._registers_after(applied, k - 1)
+        inputs[GIVEN] = self._not_given
+        if k:
+            control, registers = self._call(self._running, inputs, k - 1)
+        else:
+            control, registers = self._call(self._general, inputs, -automaton.first)
+        self._previous, self._registers, self.k = inputs, registers, k + 1
+        return (
+            control[0].copy() if self.paths is None else np.broadcast_to(control, (self.paths, control.shape[1])).copy()
+        )
 
-    @staticmethod
-    def _vector(name: str, value: Any, size: int) -> Array:
+    def _call(self, program: Program, inputs: Inputs, row: int) -> tuple[Array, Inputs]:
+        control, *registers = program(inputs, row)
+        return control, dict(zip(self._automaton.registers, registers, strict=True))
+
+    def _registers_after(self, applied: Any, k: int) -> Inputs:
+        """Take step k again, with this control."""
+        given = self._rows("applied", applied, self.policy.control_dim)
+        if self._previous is None:
+            return self._registers
+        return self._call(self._general, self._previous | {GIVEN: given}, k - self._automaton.first)[1]
+
+    def _rows(self, name: str, value: Any, size: int) -> Array:
+        """A copy, of shape (paths, size)."""
         array = checks.real_array(name, value)
-        if array.size != size:
+        if self.paths is None and array.size != size:
             raise ValueError(f"{name} has shape {array.shape}, and must hold {size} number{'s' * (size > 1)}.")
-        return array.ravel()
-
-    def _observe(self, k: int) -> Array:
-        policy, path = self.policy, self._path
-        if policy.network.inputs == "noise":
-            return np.append(path.x(min(k, 0)), self._noise)
-        signals = {"x": path.x(k), "u": path.u(k, acting=False)}
-        if policy.terms is None:
-            assert policy.problem is not None
-            t = np.float64(max(k, 0)) * policy.horizon / policy.steps
-            with np.errstate(all="ignore"):  # as in the unused branch of a `where`
-                return flat_values(policy.problem.observe(t, signals["x"], signals["u"]))
-        return flat_values([signals[term.signal].read(term.at(k)) for term in policy.terms])
-
-    def _advance(self, observation: Array, k: int) -> Array:
-        policy, layout, carry, weights = self.policy, self.policy.layout, self._carry, self.policy.weights_at(k)
-        inputs = np.append(policy.inputs(observation), (policy.clock[policy.warm + k], 1.0))
-        hidden, self._carry, self._memory = policy.network.step(weights, carry, self._memory, inputs)
-        rows = np.concatenate([carry, inputs, hidden])
-        if layout.cell.window:
-            self._carry = rows[policy.windowed :][: layout.cell.window]
-        raw = weights["output"] @ rows[layout.output.source :]
-        return np.asarray(policy.outputs.at_levels(policy.outputs.gain * raw + policy.outputs.shift))
+        if self.paths is not None and array.shape != (self.paths, size) and (*array.shape, 1) != (self.paths, size):
+            raise ValueError(f"{name} has shape {array.shape}, and must have a row for each path: {self.paths, size}.")
+        return array.reshape(self._count, size).copy()

@@ -1,0 +1,84 @@
+"""The control against the state."""
+
+from dataclasses import replace
+
+import numpy as np
+import pytest
+from click.testing import CliRunner
+from helpers import make
+from numpy.testing import assert_allclose
+
+import sddenet as sd
+from sddenet.cli.main import main
+
+NAMES = "place in $", "speed $"
+MEMBERS = {
+    "state_dim": 2,
+    "state_names": NAMES,
+    "drift": lambda t, x, u: u - x.lag(0.25),
+    "diffusion": lambda t, x, u: 0.5,
+    "running": lambda t, x, u: x @ x + u @ u,
+}
+
+
+def linear(problem, gains):
+    """A run whose policy is gains @ its observations."""
+    result = sd.train(problem, sd.MLP((), 0.0, plain=True), iterations=1, test_paths=64, device="cpu", progress=False)
+    policy = result.policy.with_weights(np.append(gains, [0, 0]))
+    paths = sd.simulate(problem, policy, paths=64, device="cpu")
+    return replace(result, policy=policy, samples={"t": paths.t, "x": paths.x, "u": paths.u, "history": paths.history})
+
+
+@pytest.fixture(scope="module")
+def run():
+    return linear(make(**MEMBERS), [2.0, -1.0, 0.5, 0.0])
+
+
+def test_against_one_state_a_linear_policy_is_the_regression_line_of_its_samples(run):
+    (axes,) = run.plot(kind="policy", names=NAMES[0], times=[0.74, 0.0], ranges={NAMES[0]: (-0.5, 0.7)}).axes
+    assert [text.get_text() for text in axes.get_legend().get_texts()] == ["t = 0", "t = 0.75"]
+    (x, first), (_, later) = (line.get_data() for line in axes.lines)
+    assert (x[0], x[-1]) == (-0.5, 0.7)
+    assert_allclose(first, 2 * x, atol=1e-12)
+    line = np.polyfit(run.samples["x"][:, 3, 0], run.samples["u"][:, 3, 0], 1)
+    assert_allclose(later, np.polyval(line, x), atol=1e-5)
+
+
+def test_against_two_states_the_first_named_runs_across(run):
+    figure = run.plot(kind="policy", names=NAMES[::-1], times=0, ranges={NAMES[0]: (0, 1), NAMES[1]: (10, 20)})
+    axes = figure.axes[0]
+    assert (axes.get_xlabel(), axes.get_ylabel(), axes.get_xlim()) == (NAMES[1], NAMES[0], (10, 20))
+    assert_allclose(axes.collections[0].get_array()[::40, ::40], [[-10, -20], [-8, -18]])
+
+
+def test_without_its_observe_a_policy_shows_only_its_sample_paths():
+    result = linear(make(**MEMBERS, observe=lambda t, x, u: x[0] ** 2), [1.0])
+    (axes,) = result.plot(kind="policy", names=NAMES[0], times=0.5).axes
+    assert_allclose(axes.lines[0].get_ydata(), axes.lines[0].get_xdata() ** 2, atol=1e-12)
+    result.policy.problem = None
+    (axes,) = result.plot(kind="policy", names=NAMES[0], times=0.5).axes
+    assert (axes.get_title(), len(axes.lines), len(axes.collections)) == ("sample paths only", 0, 1)
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"times": 1.5}, "a time must be at least 0 and at most 1"),
+        ({"times": np.linspace(0, 1, 11)}, "the number of times"),
+        ({"ranges": {"u": (0, 1)}}, "Unknown plotted state 'u'"),
+        ({"ranges": {NAMES[0]: (1, 0)}}, "low < high"),
+        ({"kind": "fans", "times": 0.5}, "no use for `times`"),
+    ],
+)
+def test_bad_options_are_refused(run, options, message):
+    with pytest.raises(ValueError, match=message):
+        run.plot(**{"kind": "policy"} | options)
+
+
+def test_the_command_draws_it_from_the_file_alone(run, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    run.save("run.h5")
+    done = CliRunner().invoke(main, ["plot", "run.h5", "--time", "0.5", "--range", NAMES[0], "-1", "1"])
+    assert done.exit_code == 0, done.output
+    assert (tmp_path / "run-policy.png").read_bytes().startswith(b"\x89PNG")
+    assert "Only --kind policy" in CliRunner().invoke(main, ["plot", "run.h5", "--problem", "lq"]).output
