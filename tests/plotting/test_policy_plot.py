@@ -26,7 +26,7 @@ def linear(problem, gains):
     result = sd.train(problem, sd.MLP((), 0.0, plain=True), iterations=1, test_paths=64, device="cpu", progress=False)
     policy = result.policy.with_weights(np.append(gains, [0, 0]))
     paths = sd.simulate(problem, policy, paths=64, device="cpu")
-    return replace(result, policy=policy, samples={"t": paths.t, "x": paths.x, "u": paths.u, "history": paths.history})
+    return replace(result, policy=policy, samples={"t": paths.t, "x": paths.x, "u": paths.u})
 
 
 @pytest.fixture(scope="module")
