@@ -11,8 +11,9 @@ from sddenet.kernels.layout import NOISE_SCALE, Job, Tile
 from .noise import normal_pair, threefry
 
 EVEN_PAIRS = 32  # of normals that come from the lattice; the rest are independent
-# Of the odd numbers under 8,192, one of the best for the discrepancy of pairs of dimensions at 2^6 to 2^14 points.
-MULTIPLIER = 5899
+# Of 700 candidates, the best for the normals' second and fourth moments over 2^8 to 2^17 draws. A poor one is worse
+# than independent draws.
+MULTIPLIER = 7987
 SHIFT_PATH = 2**31  # no path has this number, so its random words can shift the lattice
 
 
