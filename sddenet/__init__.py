@@ -14,6 +14,7 @@ if not (Path(__file__).parent / "kernels").is_dir():
 _HOMES = {
     "model.pde": ["PDE"],
     "model.problem": ["Problem", "thread_safe"],
+    "model.control_sets": ["Simplex", "Choice", "Interval"],
     "policies.networks": ["LSTM", "GRU", "PeepholeLSTM", "MLP"],
     "policies.policy": ["Policy"],
     "model.risk": ["CVaR", "Entropic", "MeanVariance"],
@@ -35,13 +36,16 @@ __all__ = [
     "MLP",
     "PDE",
     "CVaR",
+    "Choice",
     "DivergenceError",
     "Entropic",
+    "Interval",
     "MeanVariance",
     "PeepholeLSTM",
     "Policy",
     "Problem",
     "Result",
+    "Simplex",
     "Solution",
     "Sweep",
     "evaluate",
@@ -63,6 +67,7 @@ if TYPE_CHECKING:
     from .methods.checking import gradcheck
     from .methods.pde.solving import solve
     from .methods.training import train
+    from .model.control_sets import Choice, Interval, Simplex
     from .model.pde import PDE
     from .model.problem import Problem, thread_safe
     from .model.risk import CVaR, Entropic, MeanVariance

@@ -56,6 +56,7 @@ def check_gradient(
 
     Each matrix reports its best step size: a wrong adjoint is wrong at all of them.
     """
+    policy = policy.on(model)
     sampler = Sampler(model, seed, "gradcheck", "float64")
     engine = new_engine(model, policy, device, "float64", paths, training=True)
     scorer, start = Scorer(model, sampler, paths, device), policy.flat_weights()

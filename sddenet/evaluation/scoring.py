@@ -11,6 +11,7 @@ import numpy as np
 from sddenet.engine import new_engine
 from sddenet.engine.device import Device, choose_device, dtype_name
 from sddenet.model.drawing import shaped_history
+from sddenet.model.events import STOPPED
 from sddenet.model.problem import Problem
 from sddenet.model.risk import Risk, as_risk
 from sddenet.model.sampling import Sampler, shaped_noise
@@ -23,10 +24,14 @@ from sddenet.support.checks import Array
 from sddenet.support.mpi import Ranks
 from sddenet.tracing.terms import Term
 
+from . import long_runs
+from .divergence import explain
 from .estimates import Estimate
 from .scorer import Scorer, as_policy
+from .settling import Probe, for_length
 
 TEST_PATHS = 65_536
+LONG_STEPS, FEWEST_LONG_PATHS = 2**24, 64  # by default, a stationary problem gets as many paths as make these steps
 
 
 @dataclass(frozen=True)
@@ -38,6 +43,8 @@ class Simulation:
     penalty: Array
     history: Array  # (paths, history steps + 1, state_dim)
     noise: Array  # (paths, steps, noise_dim)
+    stopped: Array  # (paths,): the time at which each ended, which is the horizon unless `stop` held before
+    observations: Array | None = None  # (paths, steps, size): a trained policy's readings, if they have sensor noise
 
 
 def _terms_read(model: Model, policy: Network | Policy | Rule) -> list[Term]:
@@ -92,8 +99,30 @@ def _sampler(
     return Sampler(model, seed, "test", dtype_name(dtype), paired=paired, history=history, noise=noise), paths
 
 
+def default_paths(model: Model, most: int = TEST_PATHS) -> int:
+    """Long paths average over time, so fewer of them are needed."""
+    return min(max(LONG_STEPS // model.steps // 2 * 2, FEWEST_LONG_PATHS), most) if model.stationary else most
+
+
+def _long_run(
+    model: Model, policies: list[Policy | Rule], steps: int | None, probe: Probe, ranks: Ranks, history: Any, noise: Any
+) -> tuple[Model, range | None]:
+    """A stationary model on the length to score, and with a given length, the steps that count in its average."""
+    if steps is not None and model.members.discount:
+        return model.over(steps), None
+    if history is not None:  # the given paths may start further off than the problem's own
+        whole = model if steps is None else model.over(steps)
+        probe = probe._replace(history=_sampler(whole, None, 1, 0, "float64", history, noise)[0].draws(0, 1).history)
+    settled = ranks.on_first(lambda: probe.settled_steps(model, policies))
+    if steps is None:
+        return model.over(settled), None
+    counted = long_runs.counted_steps(settled, steps)
+    return model.over(steps, counted), counted
+
+
 def evaluate(
     problem: Problem, policy: Any, *, paths: int | None = None, seed: int = 0, reference: Any = "solution",
+    steps: int | None = None,
     risk: Risk | str | None = None, antithetic: bool = False, history: Any = None, noise: Any = None,
     device: str = "auto", dtype: str = "float64", threads: int | None = None, mpi: bool = False,
 ) -> Estimate:  # fmt: skip
@@ -101,6 +130,8 @@ def evaluate(
 
     `reference` is a second policy to compare with on the same paths: by default the problem's
     `solution`, and None for no comparison. A path that is not finite raises DivergenceError.
+
+    A stationary problem runs until it has settled, or for `steps`, or for as long as the given `noise` lasts.
     """
     ranks = Ranks(mpi)
     with ranks.together():
@@ -108,10 +139,20 @@ def evaluate(
         policy, own = as_policy(model, policy), isinstance(reference, str) and reference == "solution"
         reference = problem.solution if own else None if reference is None else as_policy(model, reference)
         cover(model, policy, reference, history=history)
-        sampler, paths = _sampler(model, paths, TEST_PATHS, seed, dtype, history, noise, antithetic)
+        chosen, risk, counted = choose_device(device, threads, ranks), as_risk(risk), None
+        long_runs.check_risk(model, risk)
+        steps = long_runs.asked_steps(model, steps, noise)
+        if model.stationary:
+            compared = [policy] if reference is None else [policy, reference]
+            probe = Probe(checks.whole("seed", seed, 0), chosen)
+            model, counted = _long_run(model, compared, steps, probe, ranks, history, noise)
+        policy, reference = for_length(model, policy), reference and for_length(model, reference)
+        sampler, paths = _sampler(model, paths, default_paths(model), seed, dtype, history, noise, antithetic)
+        scorer = Scorer(model, sampler, paths, chosen, risk, ranks)
+        if paths == 1 and counted is not None:
+            return long_runs.estimate_from_one_path(scorer, counted, policy, reference)
         if paths < 2 + 2 * sampler.paired or paths % (1 + sampler.paired):
             raise ValueError(f"A standard error needs at least 2 paths, or 2 whole antithetic pairs, not {paths}.")
-        scorer = Scorer(model, sampler, paths, choose_device(device, threads, ranks), as_risk(risk), ranks)
         scores = scorer.scores(policy)
         if own:
             return scorer.estimate(scores, scorer.solution_scores())
@@ -124,23 +165,40 @@ def trajectories(model: Model, policy: Policy | Rule, sampler: Sampler, paths: i
     values = (model.steps + 1) * (model.n + model.m + model.noises) + (model.history_steps + 1) * model.n
     size = values * paths * engine.dtype.itemsize
     limits.require_memory(size, f"Simulating {paths:,} paths", "Use fewer, or sd.evaluate.")
-    run = engine.record(sampler, range(paths), inputs=False)
-    return Simulation(model.times, run.x, run.u, run.objective, run.penalty, run.history, run.noise)
+    sensed = isinstance(policy, Policy) and model.members.sensor_noise is not None
+    run = engine.record(sampler, range(paths), inputs=sensed)
+    if model.bounds is not None and np.isnan(run.u).any():
+        explain(engine, sampler, range(paths))  # which refuses bounds that cross
+    steps_taken = np.full(paths, model.steps)
+    if model.stated.stop:
+        ended = run.extra[:, :, STOPPED] != 0  # from the step after the stop on
+        run.u[ended[:, :-1]], steps_taken = 0.0, model.steps - ended.sum(axis=1)
+    inputs = engine.plan.policy.inputs
+    observations = run.inputs / inputs.inverse_scale + inputs.centre if sensed else None
+    return Simulation(
+        model.times, run.x, run.u, run.objective, run.penalty, run.history, run.noise, model.times[steps_taken],
+        observations,
+    )  # fmt: skip
 
 
 def simulate(
     problem: Problem, policy: Any = None, *, paths: int | None = None, seed: int = 0, history: Any = None,
-    noise: Any = None, device: str = "auto", dtype: str = "float64", threads: int | None = None,
+    noise: Any = None, steps: int | None = None, device: str = "auto", dtype: str = "float64",
+    threads: int | None = None,
 ) -> Simulation:  # fmt: skip
     """Whole paths, 1,024 by default: the first of those that `evaluate` scores with the same seed.
 
     Without a policy the control is zero. Given `history` and `noise` arrays are used as they are.
+    A stationary problem runs for `steps`, or for as long as the `noise` lasts, and its objective counts every step.
     """
     model = Model(problem)
     policy = as_policy(model, policy)
     cover(model, policy, history=history)
-    sampler, paths = _sampler(model, paths, 1024, seed, dtype, history, noise)
-    result = trajectories(model, policy, sampler, paths, choose_device(device, threads))
+    steps = long_runs.asked_steps(model, steps, noise) or model.steps
+    if model.stationary:
+        model = model.over(steps, range(steps))
+    sampler, paths = _sampler(model, paths, default_paths(model, 1024), seed, dtype, history, noise)
+    result = trajectories(model, for_length(model, policy), sampler, paths, choose_device(device, threads))
     if bad := np.count_nonzero(~np.isfinite(result.objective)):
         message = f"{bad:,} of {paths:,} paths are not finite. sd.evaluate says where they fail."
         warnings.warn(message, RuntimeWarning, stacklevel=2)

@@ -9,6 +9,9 @@ from typing import Any
 import numpy as np
 
 from sddenet.support.checks import Array
+from sddenet.tracing.array import Traced, join, lift
+
+from .step import flattened, returned
 
 
 def _side(side: Any, default: float, size: int) -> Array:
@@ -60,3 +63,23 @@ def control_bounds(given: Any, size: int) -> tuple[Array, Array]:
     if not _leave_room(low, high):
         raise ValueError(f"control_bounds is (low, high), and leaves no value between {low} and {high}.")
     return low, high
+
+
+def _moving_side(side: Any, default: float, size: int) -> Traced:
+    if isinstance(side, list | tuple):
+        side = [default if item is None else item for item in side]
+    values = flattened(default if side is None else side)
+    if values.size not in (1, size):
+        raise ValueError(f"it returned a bound with {values.size} values, and must give one, or control_dim = {size}.")
+    return lift(values + np.zeros(size))
+
+
+def moving_bounds(given: Any, size: int) -> Traced:
+    """The lows and then the highs, from what a `control_bounds` method returns."""
+    try:
+        low, high = returned(given)
+    except ValueError:
+        raise ValueError(f"it must return (low, high), each a number or {size} numbers.") from None
+    if size == 2 and isinstance(given, list) and all(isinstance(part, tuple) for part in given):
+        raise ValueError("it returned a list of pairs, which may be one for each control. Return ([lows], [highs]).")
+    return join([_moving_side(low, -math.inf, size), _moving_side(high, math.inf, size)])

@@ -7,7 +7,7 @@ import dataclasses
 import difflib
 import dis
 import inspect
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from functools import cached_property
 from types import CodeType
@@ -37,7 +37,8 @@ def parameters(problem: Statement) -> dict[str, Any]:
     names = [field.name for field in dataclasses.fields(problem)] if dataclasses.is_dataclass(problem) else []
     for owner in _owners(problem):
         for name, value in vars(owner).items():
-            if not name.startswith("_") and name not in problem._methods and not hasattr(value, "__get__"):
+            is_method = hasattr(value, "__get__") or (name in problem._methods and (callable(value) or value is None))
+            if not name.startswith("_") and not is_method:
                 names.append(name)
     return {name: getattr(problem, name) for name in names}
 
@@ -119,23 +120,33 @@ def _code(member: Any) -> CodeType | None:
     return getattr(inspect.unwrap(function), "__code__", None)
 
 
-def _is_used(name: str, members: dict[str, Any]) -> bool:
-    """Whether one of a problem's methods reads `name`."""
-    codes = [_code(value) for key, value in members.items() if key not in GENERATED and hasattr(value, "__get__")]
-    return any(name in _attributes_read(code) for code in codes if code)
+def _own_members(problem: Statement) -> dict[str, Any]:
+    return {name: value for owner in _owners(problem) for name, value in vars(owner).items()}
+
+
+def names_read(problem: Statement, methods: Iterable[str] | None = None) -> set[str]:
+    """The attributes that these methods of the user's read, or else any of them, with the helpers that they call."""
+    own = {name: value for name, value in _own_members(problem).items() if name not in GENERATED}
+    waiting, found = list(own if methods is None else methods), set[str]()
+    while waiting:
+        member = own.pop(waiting.pop(), None)
+        if hasattr(member, "__get__") and (code := _code(member)):
+            read = set(_attributes_read(code))
+            found |= read
+            waiting += read
+    return found
 
 
 def check_spelling(problem: Statement, base: type[Statement]) -> None:
     """Refuse a near miss of a member, such as `difusion`, or another word for it, such as `x0`, if nothing reads it."""
-    own = {name: value for owner in _owners(problem) for name, value in vars(owner).items()}
-    methods, settings = base._methods, base._settings
+    own, methods, settings = _own_members(problem), base._methods, base._settings
     for name, value in own.items():
-        if name.startswith("_") or hasattr(base, name) or name in settings:
+        if name.startswith("_") or hasattr(base, name) or name in settings + methods:
             continue
         unset = [known for known in (methods if callable(value) else settings) if known not in own]
         meant = difflib.get_close_matches(name.lower(), unset, n=1, cutoff=0.82)
         meant += [known for known in ("running", "terminal") if known in unset and name.startswith(known)]
-        if meant and not _is_used(name, own):
+        if meant and name not in names_read(problem):
             code = _code(value)
             place = f"{code.co_filename}, line {code.co_firstlineno}: " if code else ""
             raise ValueError(
@@ -146,7 +157,7 @@ def check_spelling(problem: Statement, base: type[Statement]) -> None:
         declared = getattr(type(problem), name, None)
         holder = type(problem) if declared is value else None if declared is None else problem
         remedy = stands_for(name, value, [known for known in methods + settings if known not in own])
-        if (remedy := remedy or contradicts_grid(name, value, holder)) and not _is_used(name, own):
+        if (remedy := remedy or contradicts_grid(name, value, holder)) and name not in names_read(problem):
             raise ValueError(
                 f"{type(problem).__name__} defines `{name}`, which nothing reads. "
                 f"{remedy}, or rename it to `_{name}` if it is something of your own."

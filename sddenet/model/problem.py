@@ -10,6 +10,8 @@ import numpy as np
 
 from sddenet.support.checks import Array
 
+from .control_sets import as_parts, is_control_set
+
 Method = TypeVar("Method", bound=Callable[..., Any])
 
 
@@ -26,6 +28,14 @@ class Statement:
     _settings: ClassVar[list[str]]
 
 
+class _SizeOfControlSet:
+    """The default of `control_dim`."""
+
+    def __get__(self, problem: Any, kind: type) -> int:
+        given = getattr(kind if problem is None else problem, "control_set", None)
+        return sum(part.size for part in as_parts(given)) if is_control_set(given) else 1
+
+
 class Problem(Statement):
     """Optimise E[Σ h·running + terminal] subject to dX = drift dt + diffusion dW, on a fixed grid.
 
@@ -35,19 +45,29 @@ class Problem(Statement):
     """
 
     _methods = "drift diffusion running terminal history control_history noise constraint observe solution".split()
+    _methods += "transition stop".split()
     _settings = "horizon steps state_dim control_dim noise_dim maximize history_length control_bounds penalty".split()
+    _settings += "control_set chance discount stationary sensor_noise".split()
+    _checked: ClassVar[bool] = True  # the library's own problems skip the trials of their methods and their draws
 
     horizon: float
     steps: int
     state_dim: int = 1
-    control_dim: int = 1
+    control_dim: int = _SizeOfControlSet()  # type: ignore[assignment]
     noise_dim: int | None = None  # state_dim
     maximize: bool = False
     history_length: float | None = None  # as far back as the past is read
-    control_bounds: tuple[Any, Any] = (-math.inf, math.inf)
-    penalty: float | None = None  # needed with a constraint
+    control_bounds: Any = (-math.inf, math.inf)  # or a method, (t, x, u) -> (low, high)
+    penalty: float | None = None  # of a constraint; training finds one if it is left out
     state_names: Sequence[str] | None = None
     control_names: Sequence[str] | None = None
+
+    # These have no value here, which a dataclass would take for the default of a field of the same name.
+    control_set: Any  # a Simplex, a Choice or an Interval, or a list of them
+    chance: float | None  # the share of paths that may break the constraint
+    discount: float  # a rate
+    stationary: bool  # whether it goes on for ever, so that `horizon` is only the length simulated at a time
+    sensor_noise: Any  # the deviation of white noise on each observation
 
     def drift(self, t: float, x: Any, u: Any) -> Any:
         """Shape `(state_dim,)`."""
@@ -78,10 +98,14 @@ class Problem(Statement):
     constraint: Any = None  # (t, x) -> components that should be ≥ 0
     observe: Any = None  # (t, x, u) -> what a policy may read
     solution: Any = None  # (t, x, u) -> a known policy's control
+    transition: Any  # (t, x, u, noise) -> the next state, in place of `drift` and `diffusion`
+    stop: Any  # (t, x, u) -> whether the path ends now, and pays `terminal`
 
 
 class Recursion(Problem):
     """For the local methods: `transition` gives the next state, and it and `running` get the step's noise too."""
+
+    _checked = False
 
     def transition(self, t: float, x: Any, u: Any, noise: Any) -> Any:
         return x

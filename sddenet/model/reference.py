@@ -23,7 +23,10 @@ def flat_values(value: Any) -> Array:
 
 
 def rollout(model: Model, policy: Rule, history: Array, noise: Array) -> tuple[Array, Array, float, float]:
-    """States, controls, objective and penalty of one path under `policy(t, x, u)`."""
+    """States, controls, objective and penalty of one path under `policy(t, x, u)`.
+
+    It follows the dynamics, fixed bounds and the constraint, and none of the members that rewrite the step.
+    """
     problem, h = model.problem, model.h
     path = Trajectory(h, model.steps, history, model.past_controls(model.control_steps))
     objective = penalty = 0.0

@@ -40,6 +40,16 @@ def flattened(value: Any) -> Traced:
     return lift(returned(value)).flatten()
 
 
+def condition(value: Any, may_be_number: bool) -> Traced:
+    """What `stop` returns. A Choice of 0 and 1 is a condition too, and any other number is more likely a margin."""
+    array = flattened(value)
+    if array.size != 1:
+        raise ValueError(f"it returned {array.size} conditions, and must return one. Join them with np.any or np.all.")
+    if not (array.boolean or may_be_number):
+        raise TypeError("it returned a number, and must return a condition, such as x[0] <= 0.")
+    return array
+
+
 def noise_shock(diffusion: Any, noise: Any, n: int) -> Any:
     """diffusion @ noise, as a traced array."""
     diffusion, noises = lift(returned(diffusion)), len(noise)

@@ -22,11 +22,16 @@ DATA = {
     "noise_dim": "wdim dimw nnoises browniandim",
     "dim": "statedim dimension",
     "maximize": "minimize minimise sense",
+    "discount": "discountrate",
+    "sensor_noise": "observationnoise measurementnoise obsnoise",
+    "control_set": "actionset actionspace controlspace",
 }
 METHODS = {
     "history": _START + " start reset",
     "drift": "dynamics mu",
     "diffusion": "volatility sigma",
+    "transition": "nextstate",
+    "stop": "stopping stopcondition stoppingcondition terminate",
     "running": "cost reward stagecost lagrangian",
     "terminal": "finalcost finalreward payoff",
     "control_bounds": _BOUNDS,
@@ -38,7 +43,8 @@ GRID = {
     "step": "dt deltat timestep",
 }
 # Values that ask for what happens anyway.
-HARMLESS = {"history": 0, "start": 0, "control_history": 0, "state_dim": 1, "control_dim": 1, "dim": 1}
+HARMLESS = dict.fromkeys(("history", "start", "control_history", "discount", "sensor_noise"), 0)
+HARMLESS |= dict.fromkeys(("state_dim", "control_dim", "dim"), 1)
 HINTS = {
     "history": "Return the starting state from a method `history(self, t, rng, paths)`",
     "control_history": "Return the controls before time 0 from a method `control_history(self, t)`",

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import copy
 from collections.abc import Callable, Iterable
 from contextlib import suppress
-from functools import cached_property, partial
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -13,73 +14,86 @@ from sddenet.support import checks, limits
 from sddenet.support.checks import Array
 from sddenet.tracing.array import Traced
 from sddenet.tracing.graph import Graph, Node, constant, signals
+from sddenet.tracing.outputs import StepOutputs
+from sddenet.tracing.slopes import as_traced
 from sddenet.tracing.terms import STATE, Term, unique
-from sddenet.tracing.trace import trace
-from sddenet.tracing.verify import Point, verify
 
-from . import extent, trials
-from .bounds import control_bounds
-from .delays import Signal
+from . import controls, events, extent, sensors, trials, weighting
+from .assembly import Equations, assembled
+from .bounds import control_bounds, moving_bounds
 from .drawing import draw_history, times_to_zero, unlike
+from .members import is_default, read_members
 from .parameters import check_spelling
 from .problem import Problem, Recursion, Statement
-from .step import Rule, euler, flattened, noise_shock, shaped
+from .recorder import Recorder
+from .step import Rule, condition, euler, flattened, noise_shock, shaped
 from .trajectory import Trajectory
 
-Call = Callable[[float, Any, Any, Any], Any]  # (t, x, u, noise) -> what a method adds to the model
+LONGEST_RUN = 10**6  # steps of a stationary problem
+
+
+def _check_statement(problem: Problem) -> None:
+    if not isinstance(problem, Problem):
+        hint = f" Create one with {problem.__name__}()." if isinstance(problem, type) else ""
+        hint = " A PDE is solved with `sddenet solve` or sd.solve." if isinstance(problem, Statement) else hint
+        raise TypeError(f"Expected an instance of a subclass of sddenet.Problem, not {problem!r}.{hint}")
+    check_spelling(problem, Problem)
+    own_name = type(problem).__name__
+    for name in "horizon", "steps":
+        if not hasattr(problem, name):
+            raise ValueError(f"{own_name} has no `{name}`. Give it `horizon` and `steps`, which set the grid.")
+    for name in filter(vars(Problem).__contains__, Problem._methods):
+        member = getattr(problem, name)
+        if not callable(member) and member is not getattr(Problem, name):
+            raise TypeError(
+                f"{own_name}.{name} must be a method, not {repr(member)[:60]}. "
+                "If it is a parameter of your own, give it another name."
+            )
+    if not isinstance(problem.maximize, bool | np.bool_):
+        raise TypeError(f"maximize must be True or False, not {problem.maximize!r}.")
 
 
 class Model:
     """Everything that the engine needs to know about a problem. Building one compiles nothing."""
 
     def __init__(self, problem: Problem) -> None:
-        if not isinstance(problem, Problem):
-            hint = f" Create one with {problem.__name__}()." if isinstance(problem, type) else ""
-            hint = " A PDE is solved with `sddenet solve` or sd.solve." if isinstance(problem, Statement) else hint
-            raise TypeError(f"Expected an instance of a subclass of sddenet.Problem, not {problem!r}.{hint}")
-        check_spelling(problem, Problem)
-        self.problem, self.name = problem, type(problem).__name__
-        for name in "horizon", "steps":
-            if not hasattr(problem, name):
-                raise ValueError(f"{self.name} has no `{name}`. Give it `horizon` and `steps`, which set the grid.")
-        for name in Problem._methods:
-            member = getattr(problem, name)
-            if not callable(member) and member is not getattr(Problem, name):
-                raise TypeError(
-                    f"{self.name}.{name} must be a method, not {repr(member)[:60]}. "
-                    "If it is a parameter of your own, give it another name."
-                )
+        _check_statement(problem)
+        self.problem, self.name, self.members = problem, type(problem).__name__, read_members(problem)
         self.horizon = checks.number("horizon", problem.horizon, 0, strict=True)
-        self.steps = checks.whole("steps", problem.steps, 1, limits.STEPS)
+        self.steps = checks.whole("steps", problem.steps, 1, LONGEST_RUN if self.stationary else limits.STEPS)
+        self.stated_steps = self.steps  # for which `noise` draws
         self.n = checks.whole("state_dim", problem.state_dim, 1, limits.DIMENSION)
         self.m = checks.whole("control_dim", problem.control_dim, 1, limits.DIMENSION)
         noises = self.n if problem.noise_dim is None else problem.noise_dim
         self.noises = checks.whole("noise_dim", noises, 1, limits.DIMENSION)
-        if not isinstance(problem.maximize, bool | np.bool_):
-            raise TypeError(f"maximize must be True or False, not {problem.maximize!r}.")
         self.sign = -1.0 if problem.maximize else 1.0
         self.h = self.horizon / self.steps
         self.times = np.arange(self.steps + 1) * self.horizon / self.steps
-        self.low, self.high = control_bounds(problem.control_bounds, self.m)
-        if problem.constraint is not None and problem.penalty is None:
-            raise ValueError(f"{self.name} has a `constraint` but no `penalty`, the cost of a unit of violation.")
         self.penalty = checks.number("penalty", problem.penalty or 0.0, 0)
+        # Whether training has to find the penalty. With a `chance`, a stated one is its first guess.
+        self.finds_penalty = problem.constraint is not None and problem.penalty is None
+        if self.members.chance is not None:
+            self.finds_penalty, self.penalty = True, 0.0
         self.state_names = self._names("state_names", "x", self.n)
         self.control_names = self._names("control_names", "u", self.m)
-        self._kernels: dict[Any, Any] = {}
-        self._rules: dict[Any, Graph] = {}
-        self._unverified: list[tuple[Any, Node, Call, Array, int, bool]] = []
+        self._recorder = Recorder(self.n, self.m, self.noises, self.h, timeless=self.stationary)
+        self._rules: dict[Any, tuple[Rule, Graph]] = {}
         self.examined: set[str] = set()  # the random methods that a sampler has found sound
         # See `variants` for these two.
         self.original, self.feedback = self, True
+        self._trace_bounds()
         self._trace()
         self.reach_back(self.read)
-        self._verify()
+        points = self._trials()
+        self._recorder.verify(points)
+        self._assemble(points)
+
+    @property
+    def stationary(self) -> bool:
+        return self.members.stationary
 
     def is_default(self, name: str) -> bool:
-        """Whether the problem leaves this method as it is in `Problem`."""
-        method = getattr(self.problem, name)
-        return getattr(method, "__func__", method) is getattr(Problem, name)
+        return is_default(self.problem, name)
 
     def _names(self, member: str, symbol: str, count: int) -> list[str]:
         given = getattr(self.problem, member)
@@ -90,32 +104,16 @@ class Model:
             raise ValueError(f"{member} has {len(names)} names for {count} components.")
         return names
 
-    def _x(self) -> Signal:
-        return Signal("x", self.n, self.h, Node("term", self.n, (), STATE), self._kernels)
-
-    def _noise(self) -> Traced:
-        return Traced(Node("input", self.noises, (), "noise"), (self.noises,))
-
-    def _traced_call(self, call: Call, acting: bool, t: float) -> Any:
-        u = Signal("u", self.m, self.h, Node("input", self.m, (), "u") if acting else None, self._kernels)
-        return call(t, self._x(), u, self._noise())
-
-    def _record(self, method: Any, call: Call, times: Array, first: int = 0, acting: bool = True) -> Node:
-        """Trace the call at these times, which belong to the steps from `first` on."""
-        node = trace(method, partial(self._traced_call, call, acting), times)
-        self._unverified.append((method, node, call, times, first, acting))
-        return node
-
     def trace(self, method: Any, finish: Callable[[Any], Any], *, acting: bool = True) -> Node:
         """Trace `method(t, x, u)` over the grid; a policy is not `acting` yet when it is called."""
         noisy = acting and isinstance(self.problem, Recursion)
-
-        def call(t: float, x: Any, u: Any, noise: Any) -> Any:
-            return finish(method(t, x, u, noise) if noisy else method(t, x, u))
-
-        return self._record(method, call, self.times[:-1], acting=acting)
+        return self._recorder.record(
+            method, lambda t, x, u, noise: finish(method(t, x, u, *[noise] * noisy)), self.times[:-1], acting=acting
+        )
 
     def _trials(self) -> list[trials.Trial]:
+        if not self.problem._checked:
+            return []
         rng, histories = np.random.default_rng(0), np.zeros((1, 1, self.n))
         with suppress(TypeError, ValueError):  # it is reported if it is drawn: arrays may be given in its place
             times = times_to_zero(self.history_steps, self.h)
@@ -124,21 +122,22 @@ class Model:
         for i in range(trials.PATHS):
             path = Trajectory(self.h, self.steps, histories[i % len(histories)], self.past_controls(self.control_steps))
             with np.errstate(all="ignore"):
-                found += trials.trials(path, self._motion, self.noises, (self.low, self.high), rng)
+                found += trials.trials(path, list(self.motion.values()), self.noises, (self.low, self.high), rng)
         return found
 
-    def _verify(self) -> None:
-        """Hold what has been traced to its results on real arrays. The library's own recursions need no check."""
-        unverified, self._unverified = self._unverified, []
-        if isinstance(self.problem, Recursion):
-            return
-        points = self._trials()
-        for method, node, call, times, first, acting in unverified:
-            for trial in points:
-                if 0 <= trial.k - first < len(times):
-                    t = times[trial.k - first]
-                    real, traced = partial(call, t, *trial[1:]), partial(self._traced_call, call, acting, t)
-                    verify(method, node, Point(trial.k - first, trial.leaves, real, traced))
+    def _trace_bounds(self) -> None:
+        """`low` and `high` bound the control that a policy requests, and hold whatever else bounds it."""
+        given, parts = self.problem.control_bounds, self.members.control_set
+        if parts and (size := sum(part.size for part in parts)) != self.m:
+            raise ValueError(
+                f"control_dim is {self.m}, and `control_set` holds {size} controls. Leave out control_dim."
+            )
+        self.bounds = (
+            self.trace(given, lambda both: moving_bounds(both, self.m), acting=False) if callable(given) else None
+        )
+        fixed = control_bounds(given, self.m) if self.bounds is None else controls.outermost(self.bounds)
+        self.control_set = controls.narrowed(parts, *fixed)
+        self.low, self.high = controls.box(self.control_set)
 
     def _shortfall(self, t: float, x: Any) -> Any:
         margins = flattened(self.problem.constraint(t, x))
@@ -150,36 +149,48 @@ class Model:
         method = self.problem.constraint
         if method is None:
             return constant(np.zeros(1))
-        return self._record(method, lambda t, x, u, noise: self._shortfall(t, x), times, first)
+        return self._recorder.record(method, lambda t, x, u, noise: self._shortfall(t, x), times, first)
+
+    def _state(self, value: Any) -> Traced:
+        return shaped(value, self.n, f"shape ({self.n},), as state_dim = {self.n}")
 
     def _shock(self, t: float, x: Any, u: Any, noise: Any) -> Any:
         return noise_shock(self.problem.diffusion(t, x, u), noise, self.n)
 
-    def _dynamics(self) -> tuple[list[Node], Node]:
-        """The problem's own equations of motion, and the next state."""
-        problem, vector = self.problem, f"shape ({self.n},), as state_dim = {self.n}"
-        if isinstance(problem, Recursion):
-            return [], self.trace(problem.transition, lambda value: shaped(value, self.n, vector))
-        drift = self.trace(problem.drift, lambda value: shaped(value, self.n, vector))
-        shock = self._record(problem.diffusion, self._shock, self.times[:-1])
-        return [drift, shock], euler(self._x(), self.h, Traced(drift, (self.n,)), Traced(shock, (self.n,))).node
+    def next_state(self, t: float, x: Any, u: Any, noise: Any) -> Any:
+        """The problem's `transition`, or else Euler's, on any signals."""
+        if self.members.transition:
+            return self._state(self.members.transition(t, x, u, noise.copy()))
+        return euler(x.copy(), self.h, self._state(self.problem.drift(t, x, u)), self._shock(t, x, u, noise))
+
+    def _dynamics(self) -> tuple[dict[str, Node], Node]:
+        """The problem's own equations of motion by name, and the next state. Euler's are traced one by one."""
+        problem, record, times = self.problem, self._recorder.record, self.times[:-1]
+        if self.members.transition:
+            following = record(self.members.transition, self.next_state, times)
+            return {"transition": following}, following
+        drift, shock = self.trace(problem.drift, self._state), record(problem.diffusion, self._shock, times)
+        following = euler(self._recorder.x(), self.h, Traced(drift, (self.n,)), Traced(shock, (self.n,))).node
+        return {"drift": drift, "diffusion": shock}, following
 
     def _trace(self) -> None:
-        problem, one = self.problem, "one number. Add the components up with np.sum"
-        self._motion, following = self._dynamics()
+        problem, stop, one = self.problem, self.members.stop, "one number. Add the components up with np.sum"
+        self.motion, following = self._dynamics()
         running = self.trace(problem.running, lambda value: shaped(value, 1, one))
         # The constraint holds from t_1 on, so its first row is never used.
         violation = self._violation(np.maximum(self.times[:-1], self.times[1]), 0)
-        self.step = Graph([running, violation, following], f"A step of {self.name}")
-        self.equations = [running, violation, *self._motion]  # as the user wrote them
         end = np.array([self.horizon]), self.steps
-        final = self._record(problem.terminal, lambda t, x, u, noise: shaped(problem.terminal(x), 1, one), *end)
-        self.terminal = Graph([final, self._violation(*end)], f"{self.name}.terminal")
-        self.terms = unique([STATE, *Graph(self.equations, self.name).terms, *self.step.terms, *self.terminal.terms])
-        self.observe = None
+        final = self._recorder.record(problem.terminal, lambda t, x, u, _: shaped(problem.terminal(x), 1, one), *end)
+        stops = stop and self.trace(stop, lambda value: condition(value, controls.has_choice(self.control_set)))
+        ending = events.Ending(final, self._violation(*end))
+        self.stated = Equations(StepOutputs(running, violation, following), ending, stops, None)
+        self.equations = [running, violation, *self.motion.values()]  # as the user wrote them
+        written = [*self.equations, *ending, *(node for node in (stops, self.bounds) if node)]
+        self.terms = unique([STATE, *(term for node in written for term in Graph([node], self.name).terms)])
+        self.readings = None  # what `observe` gives, before any noise
         if problem.observe is not None:
-            self.observe = Graph([self.trace(problem.observe, flattened, acting=False)], f"{self.name}.observe")
-        self.read = self.terms + (self.observe.terms if self.observe else [])
+            self.readings = Graph([self.trace(problem.observe, flattened, acting=False)], f"{self.name}.observe")
+        self.read = self.terms + (self.readings.terms if self.readings else [])
         self.reach = max(term.steps for term in self.read)
         self.history_steps = self.reach
         if problem.history_length is not None:
@@ -187,13 +198,65 @@ class Model:
         self.control_steps = max(self.history_steps, self.reach, 1)
         self._controls_known = self.control_steps  # the steps over which `control_history` is called
 
+    def _assemble(self, points: list[trials.Trial]) -> None:
+        if self.bounds is not None or not controls.is_box(self.control_set):
+            moving = self.bounds and controls.measured(self.bounds, [one for one in points if one.k == 0])
+            self.stated = self.stated._replace(control=controls.applied(self.control_set, moving))
+        self._compose(counts_paths=False)
+
+    def _compose(self, counts_paths: bool) -> None:
+        self._unweighted = assembled(self.stated, self.steps, self.h, counts_paths)
+        extra = self._unweighted[0].extra
+        self.extra_start = np.zeros(extra.size if extra else 0)
+        self._weigh(weighting.usual(self.members, self.steps, self.h))
+        self.observe = self.readings
+        if self.readings and (self.stated.stop or self.members.sensor_noise is not None):
+            seen = as_traced(self.readings.outputs[0])
+            if (given := self.members.sensor_noise) is not None:
+                seen = sensors.sensed(seen, sensors.deviations_for(given, seen.size, f"{self.name}.observe gives"))
+            if self.stated.stop:
+                seen = events.readable(seen, self.stated.stop, events.flags(len(self.extra_start))[events.STOPPED])
+            self.observe = Graph([seen.node], f"{self.name}.observe")
+        elif self.members.sensor_noise is not None:
+            sensors.deviations_for(self.members.sensor_noise, self.n, "state_dim is")
+
+    def _weigh(self, weights: weighting.Weights | None) -> None:
+        step, end = weighting.weighted(*self._unweighted, weights)
+        self.step, self.terminal = step.graph(f"A step of {self.name}"), Graph(list(end), f"{self.name}.terminal")
+
+    def _copy(self) -> Model:
+        """A model in its own right, which shares this one's nodes."""
+        other = copy.copy(self)
+        other.original = other
+        return other
+
+    def over(self, steps: int, counted: range | None = None) -> Model:
+        """The model on fewer steps, or if it is stationary, on any number, of which only the `counted` may count."""
+        other = self._copy()
+        other.steps = checks.whole("steps", steps, 1, LONGEST_RUN if self.stationary else self.steps)
+        other.times = self.times[: steps + 1] if steps <= self.steps else np.arange(steps + 1) * self.h
+        other.horizon = float(other.times[-1])
+        if counted is not None:
+            other._weigh(weighting.over_span(self.members, counted, steps, self.h))
+        elif weights := weighting.usual(self.members, steps, self.h):
+            other._weigh(weights)
+        return other
+
+    def priced(self, penalty: float) -> Model:
+        """The model with this penalty. Under a `chance`, it is the cost of a path that breaks the constraint."""
+        other = self._copy()
+        other.penalty = penalty
+        if self.members.chance is not None and not self.penalty:
+            other._compose(counts_paths=True)
+        return other
+
     def reach_back(self, terms: Iterable[Term], history_steps: int | None = None) -> None:
         """Lengthen the past as far as these terms would see it vary. Call it before sampling.
 
         A `history_length` is final. `history_steps` is the length of given histories, which replace the problem's.
         """
         problem, terms = self.problem, list(terms)
-        if problem.history_length is not None or isinstance(problem, Recursion):
+        if problem.history_length is not None or not problem._checked:
             return
         if history_steps is not None:
             self.history_steps = history_steps
@@ -205,11 +268,6 @@ class Model:
             self._controls_known = extent.control_steps(problem.control_history, need, known, self.h, self.m)
             vars(self).pop("_control_history", None)
         self.control_steps = max(self.history_steps, self._controls_known)
-
-    def next_state(self, t: float, x: Any, u: Any, noise: Any) -> Any:
-        """The step that `self.step` holds, on any signals."""
-        shock = self._shock(t, x, u, noise)
-        return euler(x.copy(), self.h, shaped(self.problem.drift(t, x, u), self.n, ""), shock)
 
     def step_penalty(self, t: float, x: Any) -> Any:
         """What the constraint adds to the cost at time t, on any signal."""
@@ -227,10 +285,9 @@ class Model:
         if key not in self._rules:
             shape = f"shape ({self.m},), as control_dim = {self.m}"
             control = self.trace(rule, lambda v: shaped(v, self.m, shape), acting=False)
-            self._verify()
-            self._rules[key] = Graph([control], "The policy")
-            self._kernels[key] = rule  # keeps the ids alive
-        return self._rules[key]
+            self._recorder.verify(self._trials())
+            self._rules[key] = rule, Graph([control], "The policy")  # the rule keeps the ids alive
+        return self._rules[key][1]
 
     def past_controls(self, count: int) -> Array:
         """The controls over the `count` steps before time 0, oldest first; constant before those that are read."""
@@ -242,12 +299,17 @@ class Model:
 
     def require_control(self) -> None:
         """Refuse to train if no gradient leads from the objective to the control."""
-        running, violation, following = self.step.outputs
-        scored = signals([running, self.terminal.outputs[0], *([violation] if self.penalty else [])], self.steps)
-        if "u" not in scored and not ("x" in scored and "u" in signals([following], self.steps)):
+        step, constrained = StepOutputs.of(self.step), self.penalty or self.finds_penalty
+        scored = signals([step.cost, self.terminal.outputs[0], *([step.shortfall] if constrained else [])], self.steps)
+        if self.penalty and self.members.chance is not None:
+            scored |= signals(self.terminal.outputs[1:], self.steps)
+        for signal, following in ("z", step.extra), ("x", step.state):
+            if signal in scored and following:
+                scored |= signals([following], self.steps)
+        if "u" not in scored:
             raise ValueError(
                 f"No control affects the objective of {self.name}, so there is nothing to train. "
-                "Use u in `running`, or in `drift` or `diffusion` with x in `running` or `terminal`. "
+                "Use u in `running`, or in `drift`, `diffusion` or `transition` with x in `running` or `terminal`. "
                 "A test for equality passes no gradient, and neither does a lag as long as the horizon. "
                 "Comparisons pass one only in `train`'s default recipe."
             )

@@ -41,10 +41,16 @@ def _control(low: Array, high: Array, rng: np.random.Generator) -> Array:
     return np.where(np.isfinite(high - low), low + (high - low) * rng.random(len(low)), free)
 
 
+def _move(motion: list[Node], trial: Trial, span: float) -> Array:
+    """One long Euler step of a drift and a shock, or one step of a transition."""
+    found = [values(node, trial.k, trial.leaves) for node in motion]
+    return np.asarray(span * found[0] + found[1] if len(found) == 2 else found[0] - trial.x)
+
+
 def trials(
     path: Trajectory, motion: list[Node], noises: int, bounds: tuple[Array, Array], rng: np.random.Generator
 ) -> Iterator[Trial]:
-    """Cross the horizon in a few long Euler steps of the graphs of the drift and the shock, under random controls."""
+    """Cross the horizon in a few moves under random controls."""
     steps = len(path.states) - path.start - 1
     stops = sorted({0, steps - 1, steps, *rng.integers(steps, size=TIMES - 1).tolist()})
     for k, end in pairwise(stops):
@@ -52,8 +58,7 @@ def trials(
         path.controls[path.control_start + k : path.control_start + end] = _control(*bounds, rng)
         trial = Trial(k, path.x(k), path.u(k), math.sqrt(span) * rng.standard_normal(noises))
         yield trial
-        drift, shock = (values(node, k, trial.leaves) for node in motion)
-        move = span * drift + shock
+        move = _move(motion, trial, span)
         move = np.where(abs(move) < LARGEST_MOVE, move, 0.0)
         shares = np.arange(1, end - k + 1)[:, None] / (end - k)
         path.states[path.start + k + 1 : path.start + end + 1] = path.states[path.start + k] + shares * move

@@ -11,6 +11,8 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from sddenet.model import controls, sensors
+from sddenet.model.control_sets import ControlSet
 from sddenet.model.traced import Model
 from sddenet.support import limits
 from sddenet.support.checks import Array
@@ -45,7 +47,11 @@ class Policy:
     inputs: Standardiser
     outputs: OutputMap
     weights: dict[str, Array] = field(default_factory=dict)
-    problem: Problem | None = None  # only for its `observe`
+    problem: Problem | None = None  # only for its `observe`, and for bounds that move
+    control_set: tuple[ControlSet, ...] = ()  # if it is more than bounds; the outputs are then a request
+    moving_bounds: bool = False  # whether the problem's `control_bounds` is a method
+    stationary: bool = False  # whether it has no clock, and so runs for any number of steps
+    sensed: bool = False  # whether it was made for readings with sensor noise
 
     @property
     def control_dim(self) -> int:
@@ -79,8 +85,52 @@ class Policy:
     def with_outputs(self, **changes: Array) -> Policy:
         return dataclasses.replace(self, outputs=dataclasses.replace(self.outputs, **changes))
 
+    def over(self, steps: int) -> Policy:
+        """A stationary policy, for another number of steps."""
+        clock = np.zeros(self.warm + steps)
+        return dataclasses.replace(self, steps=steps, horizon=self.horizon / self.steps * steps, clock=clock)
+
+    def on(self, model: Model) -> Policy:
+        """The policy with the model's kind of control, and if it has no clock, for the model's length."""
+        self._check_kind(model)
+        fitted = dataclasses.replace(self, **_kind_of_control(model))
+        if not self.stationary:
+            return fitted
+        if not math.isclose(h := self.horizon / self.steps, model.h, rel_tol=1e-9):
+            raise ValueError(
+                f"The policy was trained with a step of horizon / steps = {h:g}, and {model.name} has {model.h:g}. "
+                "Change `horizon` and `steps` together, or train one for this problem."
+            )
+        return dataclasses.replace(fitted.over(model.steps), horizon=model.horizon, stationary=model.stationary)
+
+    def control_graph(self) -> Graph | None:
+        """From the outputs, which are the input "u", to the control to apply. None if they are the same."""
+        if not self.moving_bounds:
+            control = controls.applied(self.control_set, None) if self.control_set else None
+        elif self.problem is None:
+            raise ValueError(
+                "This policy keeps to its problem's `control_bounds`. Load it with sd.load(path, problem)."
+            )
+        else:
+            control = Model(self.problem).stated.control
+        return control and Graph([control.control.node], "The control")
+
+    def _check_kind(self, model: Model) -> None:
+        if model.stationary and not self.stationary:
+            raise ValueError(f"The policy has a clock, and {model.name} is `stationary`. Train one for this problem.")
+        own, other = (
+            [part.kind for part in parts if not controls.is_box([part])]
+            for parts in (self.control_set, model.control_set)
+        )
+        if own and own != other:
+            raise ValueError(
+                f"The policy was trained with a `control_set` of {' and '.join(own)}, which {model.name} lacks. "
+                "Train one for this problem."
+            )
+
     def observation(self, model: Model) -> Graph:
         """What the policy reads, on a problem that must have its grid and dimensions."""
+        self._check_kind(model)
         pairs = {
             "steps": (self.steps, model.steps),
             "horizon": (self.horizon, model.horizon),
@@ -115,17 +165,31 @@ def _observation(model: Model, network: Network, terms: list[Term] | None) -> Gr
     if network.inputs == "noise":
         return Graph([Node("input", model.n + model.noises, (), "open_loop")], "The observation")
     if terms is not None:
-        return Graph([Node("term", model.term_size(t), (), t) for t in terms], "The observation")
+        nodes = [Node("term", model.term_size(term), (), term) for term in terms]
+        if nodes and model.members.sensor_noise is not None and model.readings is None:
+            nodes = [sensors.sensed_terms(nodes, model.members.sensor_noise)]
+        return Graph(nodes, "The observation")
     if model.observe is None:
         raise ValueError(f"The policy was trained on a problem's own `observe`, and {model.name} has none.")
     return model.observe
 
 
 def _default_terms(model: Model) -> tuple[list[Term], int]:
-    """x, the previous control if the problem reads past controls, and the problem's delay terms."""
-    if any(term.signal == "u" for term in model.terms):
-        return unique([STATE, Term("u", "lag", 1), *model.terms]), model.n + model.m
-    return model.terms, model.n
+    """x, the previous control if the problem reads past controls, and the problem's delay terms.
+
+    With sensor noise there is one reading of x a step, so its delay terms are left to the network's memory.
+    """
+    terms = model.terms
+    if model.members.sensor_noise is not None:
+        terms = [STATE, *(term for term in terms if not sensors.reads_state(term))]
+    if any(term.signal == "u" for term in terms):
+        return unique([STATE, Term("u", "lag", 1), *terms]), model.n + model.m
+    return terms, model.n
+
+
+def _kind_of_control(model: Model) -> dict[str, Any]:
+    parts = () if controls.is_box(model.control_set) else model.control_set
+    return {"control_set": parts, "moving_bounds": model.bounds is not None}
 
 
 def _unweighted(
@@ -135,12 +199,17 @@ def _unweighted(
     observed = _observation(model, network, terms).size
     grid = model.horizon, model.steps, model.n, model.noises, model.history_steps
     inputs, past = Standardiser(np.zeros(observed), np.ones(observed)), model.past_controls(model.control_steps)
-    problem = model.problem if terms is None else None
-    return Policy(network, *grid, past, terms, windowed or observed, clock, inputs, outputs, problem=problem)
+    return Policy(
+        network, *grid, past, terms, windowed or observed, 0 * clock if model.stationary else clock, inputs, outputs,
+        problem=model.problem if terms is None or model.bounds else None,
+        stationary=model.stationary, sensed=model.members.sensor_noise is not None, **_kind_of_control(model),
+    )  # fmt: skip
 
 
 def new_policy(model: Model, network: Network, random_history: bool, rng: np.random.Generator) -> Policy:
     """A policy with Glorot weights and zero biases, which reads raw inputs and maps its outputs on a scale of one."""
+    if model.stationary and network.inputs == "noise":
+        raise ValueError(f"An open loop is a plan in time, and {model.name} is `stationary`. Use other `inputs`.")
     own_terms = network.inputs == "observed" and model.observe is None
     terms, windowed = _default_terms(model) if own_terms else ([STATE] if network.inputs == "state" else None, 0)
     network, warm = network.resolved(model, own_terms, random_history)

@@ -7,6 +7,7 @@ from typing import Any
 import h5py
 import numpy as np
 
+from sddenet.model.control_sets import set_from
 from sddenet.policies.networks import MLP, NETWORKS, network_from
 from sddenet.policies.policy import Policy
 from sddenet.policies.scaling import OutputMap, Standardiser
@@ -15,6 +16,7 @@ from sddenet.support import hdf5
 from sddenet.tracing.terms import Term
 
 _POLICY_SIZES = ("horizon", "steps", "state_dim", "noise_dim", "history_steps", "windowed")
+_POLICY_FLAGS = ("moving_bounds", "stationary", "sensed")  # stored where they hold
 _CONTROL_ARRAYS = ("maps", "offset", "scale", "gain", "shift", "low", "high")
 _TERM_FIELDS = {"signal": "signal", "kind": "kind", "steps": "steps", "decay": "decay", "rule": "quadrature"}
 
@@ -28,6 +30,9 @@ def write_policy(group: h5py.Group, policy: Policy) -> None:
     hdf5.put_array(group, "spread", policy.inputs.inverse_scale, "observation")
     for name in _CONTROL_ARRAYS:
         hdf5.put_array(group, name, getattr(policy.outputs, name), "control")
+    hdf5.put_attributes(group, {name: True for name in _POLICY_FLAGS if getattr(policy, name)})
+    if policy.control_set:
+        hdf5.put_json(group, "control_set", [part.settings() for part in policy.control_set])
     for name, matrix in policy.weights.items():
         hdf5.put_array(group, f"weights/{name}", matrix, "output", "input")
     if policy.terms is not None:
@@ -54,17 +59,20 @@ def _read_term(group: h5py.Group) -> Term:
 def read_policy(group: h5py.Group, kinds: dict[str, Any] = NETWORKS) -> Policy:
     terms = [_read_term(group["terms"][str(i)]) for i in range(len(group["terms"]))] if "terms" in group else None
     arrays, facts = hdf5.get_arrays(group), hdf5.get_attributes(group)
+    parts = tuple(map(set_from, hdf5.get_json(group, "control_set"))) if "control_set" in group else ()
     network, weights = network_from(hdf5.get_json(group, "network"), kinds), hdf5.get_arrays(group["weights"])
     inputs = Standardiser(arrays["centre"], arrays["spread"])
     outputs = OutputMap(**{name: arrays[name] for name in _CONTROL_ARRAYS})
     policy = Policy(
         network=network, terms=terms, weights=weights, inputs=inputs, outputs=outputs, clock=arrays["clock"],
         past_controls=arrays["past_controls"], **{name: facts[name] for name in _POLICY_SIZES},
+        control_set=parts, **{name: bool(facts.get(name)) for name in _POLICY_FLAGS},
     )  # fmt: skip
     # Kernels trust these sizes, so a file's word is not taken for them.
     fits = all(arrays[name].shape[-1] == policy.control_dim for name in ("past_controls", *_CONTROL_ARRAYS))
     fits &= inputs.centre.shape == inputs.inverse_scale.shape and inputs.centre.ndim == policy.clock.ndim == 1
     fits &= all(weights[matrix.name].shape == (matrix.rows, matrix.cols) for matrix in policy.layout.matrices)
+    fits &= not parts or sum(part.size for part in parts) == policy.control_dim
     components = {"x": policy.state_dim, "u": policy.control_dim}
     fits &= all(t.weights is None or t.weights.shape[3:] in ((), (components[t.signal],)) for t in terms or [])
     if not (fits and policy.warm >= 0 and 0 <= policy.windowed <= len(inputs)):

@@ -128,14 +128,22 @@ def _data_digests(model: Model, dtype: type) -> dict[str, str]:
     return digests
 
 
+def _members_digest(model: Model, dtype: type) -> str:
+    members, graphs = model.members, [node and Graph([node], model.name) for node in (model.stated.stop, model.bounds)]
+    numbers = np.array([-1.0 if members.chance is None else members.chance, members.discount, members.stationary])
+    parts = [graph and _graph_digest(graph, dtype) for graph in graphs]
+    return _digest(*parts, members.control_set, numbers, members.sensor_noise, dtype=dtype)
+
+
 def _fingerprints(model: Model, dtype: type = np.float32) -> dict[str, str]:
     """Hashes of what the problem computes. Saved files hold them, so an entry may be added but never changed."""
     draws = Sampler(model, 0, "fingerprint", "float64").draws(0, 2)
     grid = model.times, model.low, model.high, model.sign, model.penalty
     return {
         "drift, diffusion, running or constraint": _graph_digest(Graph(model.equations, model.name), dtype),
-        "terminal": _graph_digest(model.terminal, dtype),
-        "observe": _graph_digest(model.observe, dtype) if model.observe else "",
+        "terminal": _graph_digest(Graph(list(model.stated.end), model.name), dtype),
+        "observe": _graph_digest(model.readings, dtype) if model.readings else "",
+        "stop, control set, bounds, chance, discount or sensor noise": _members_digest(model, dtype),
         "history": _digest(draws.history, model.past_controls(model.control_steps), dtype=dtype),
         "noise": _digest(draws.noise, dtype=dtype),
         "grid, bounds, sign or penalty": _digest(*grid, dtype=dtype),

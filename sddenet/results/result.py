@@ -73,7 +73,8 @@ class Result:
 
     def attach(self, problem: Problem) -> None:
         """Check the policy against the problem, and give it the code that a file cannot hold."""
-        self.policy.observation(Model(problem))
+        model = Model(problem)
+        self.policy.on(model).observation(model)
         self.policy = replace(self.policy, problem=problem)
 
     def measures(self) -> dict[str, Any]:

@@ -56,8 +56,10 @@ def under_control(step: Graph, nodes: Sequence[Node]) -> dict[Node, Array]:
     states = np.zeros(step.outputs[-1].size, bool)
 
     def leaves(node: Node) -> Array:
-        if node.op == "input" or node.detail.signal == "u":
-            return np.full(node.size, node.detail != "noise")
+        if node.op == "input":
+            return np.full(node.size, node.detail == "u")
+        if node.detail.signal != "x":
+            return np.full(node.size, node.detail.signal == "u")
         mixes = node.detail.weights is not None and node.detail.weights.ndim == 4
         return np.full(node.size, states.any()) if mixes else states
 

@@ -84,9 +84,10 @@ OPERATIONS = {
 }
 
 
-# Training alone uses these; see `slopes`. "sloped" has a's value and b's gradient, and "choice" is a `where` whose
-# condition gets the difference that it makes.
+# The library alone uses these; see `slopes`. "sloped" has a's value and b's gradient, "choice" is a `where` whose
+# condition gets the difference that it makes, and "held" is a `where` that training releases.
 SURROGATES = {
+    "held": OPERATIONS["where"],
     "sloped": Operation("{a}", (None, "{g}"), linear=True),
     "choice": OPERATIONS["where"]._replace(
         adjoints=("where(abs({g} * ({b} - {c})) < 1e30, {g} * ({b} - {c}), 0.0)", *OPERATIONS["where"].adjoints[1:])

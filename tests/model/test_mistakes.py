@@ -218,7 +218,6 @@ def test_a_value_kept_from_another_call_is_refused():
         ({"control_bounds": 1.0}, r"\(low, high\)"),
         ({"control_bounds": ([0, 0], 1)}, r"\(low, high\)"),
         ({"control_bounds": [(0, 1), (0, 1)], "control_dim": 2}, "not a pair for each control"),
-        ({"constraint": lambda t, x: x}, "no `penalty`"),
         ({"penalty": -1}, "at least 0"),
         ({"state_names": ("a", "b")}, "2 names for 1"),
     ],

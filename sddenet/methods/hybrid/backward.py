@@ -89,6 +89,7 @@ class BackwardPass:
             inside = np.clip(control, low, high)
             following, cost, penalty = window.step(row, inside, noise * model.h**0.5 if self.brownian else own_noise, k)
             value = later.value(np.append(following, window.terminal(following, k + 1)))
+            value = value if window.fade == 1 else window.fade * value
             return cost + penalty + value + stiffness @ (control - inside) ** 2
 
         rows = np.hstack([stage.rows, stage.low, stage.high, *([] if self.brownian else [stage.noise])])
@@ -114,7 +115,7 @@ class BackwardPass:
         rows, controls = (np.tile(part, (len(noises), 1)) for part in (stage.rows, controls))
         following, costs, penalties = self.simulator.step(rows, controls, np.vstack(noises), k)
         penalties = np.minimum(penalties, penalty_cap(penalties, self.spread))
-        totals = costs + penalties + later.value(self.simulator.for_critic(following, k + 1))
+        totals = costs + penalties + self.window.fade * later.value(self.simulator.for_critic(following, k + 1))
         return np.asarray(totals.reshape(len(noises), -1).mean(axis=0))
 
     def _critic(self, k: int, actor: Policy, later: Policy, iterations: int, peak: float) -> tuple[Policy, float]:

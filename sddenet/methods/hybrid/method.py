@@ -66,6 +66,21 @@ def _refuse_risk(risk: Risk | None) -> None:
         )
 
 
+def _refuse_members(model: Model) -> None:
+    members = model.members
+    reasons = {
+        "`stationary`: it works back from a horizon, with a network for each step": members.stationary,
+        "`stop`: its critics know no ended paths": members.stop,
+        "`chance`, which is no sum of expected costs over the steps": members.chance is not None,
+        "a `constraint` without a `penalty`: it cannot search for one": model.finds_penalty,
+        "`sensor_noise`: its actors have no memory with which to filter it": members.sensor_noise is not None,
+        "`control_bounds` as a method, a Simplex or a Choice: it explores within fixed bounds": model.stated.control,
+    }
+    for reason, holds in reasons.items():
+        if holds:
+            raise ValueError(f"Hybrid-Now cannot take {reason}. Use the global method.")
+
+
 def _network(model: Model, network: Any) -> MLP:
     if getattr(network, "kind", None) != MLP.kind:
         hint = " To learn around a trained policy, pass it as `guide`." if isinstance(network, Policy) else ""
@@ -121,6 +136,7 @@ class HybridNow(Method[Result]):
     def __init__(self, problem: Problem, policy: Any, guide: Any, asked: dict[str, Any], saved: Result | None) -> None:
         self.problem, self.model, asked = problem, Model(problem), with_saved(asked, saved)
         _refuse_risk(as_risk(asked["risk"]))
+        _refuse_members(self.model)
         default = network_from(saved.settings["network"]) if saved else MLP()
         self.network = _network(self.model, as_network(policy, default))
         asked |= {name: value for name, value in DEFAULTS.items() if asked[name] is None}

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from typing import Any
 
 import numpy as np
@@ -56,6 +57,7 @@ class Window:
         self.terms = unique([STATE, *self.pasts, *read])
         self.ends = np.cumsum([0, *(model.term_size(term) for term in self.terms)]).tolist()
         self.size = self.ends[-1]
+        self.fade = math.exp(-model.members.discount * model.h)  # what the next step's value is worth now
         self._kernels: dict[Any, Any] = {}
 
     def _signal(self, name: str, current: Any, row: Any, k: int | None) -> _Known:
@@ -98,7 +100,7 @@ class Window:
         return weights.swapaxes(0, 1).reshape(weights.shape[1], -1) @ points[: len(weights)].ravel()
 
     def step(self, row: Any, control: Any, noise: Any, k: int) -> tuple[Any, Any, Any]:
-        """The next row, the step's cost, where lower is better, and its penalty."""
+        """The next row, the step's cost, where lower is better, and its penalty, at their worth at step k."""
         model, t = self.model, self.model.times[k]
         x, u = self._x(row, k), self._signal("u", control, row, k)
         parts = {"x": [model.next_state(t, x, u, noise), x.copy()], "u": [control]}
@@ -113,4 +115,5 @@ class Window:
         )
         cost = model.sign * model.h * shaped(model.problem.running(t, x, u), 1, "")[0]
         then = model.times[k + 1] if k + 1 < model.steps else model.horizon
-        return following, cost, model.step_penalty(then, self._x(following, k + 1))
+        penalty = model.step_penalty(then, self._x(following, k + 1))
+        return following, cost, penalty if self.fade == 1 else penalty / self.fade**k  # it is not discounted
