@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import math
+import os
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -151,11 +152,22 @@ class Policy:
             )
         return graph
 
-    def controller(self, *, observations: bool = False) -> Controller:
-        """The policy as a live controller, in NumPy alone."""
+    def controller(self, *, observations: bool = False, paths: int | None = None) -> Controller:
+        """The policy as a live controller, in NumPy alone: of one path, or of `paths` at once."""
         from .controller import Controller
 
-        return Controller(self, observations)
+        return Controller(self, observations, paths)
+
+    def export(
+        self, path: str | os.PathLike[str], *, observations: bool | None = None, overwrite: bool = False
+    ) -> dict[str, Any]:
+        """Write the policy as an ONNX file, and return its metadata. docs/deploying.md says how to feed it.
+
+        With `observations`, what the policy observes is a further input. That is the default for a noisy `observe`.
+        """
+        from .export import export
+
+        return export(self, path, observations, overwrite)
 
     def __repr__(self) -> str:
         return f"<Policy {self.network!r}, {self.parameter_count:,} parameters>"
