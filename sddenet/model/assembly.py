@@ -8,7 +8,7 @@ from sddenet.tracing.graph import Node
 from sddenet.tracing.outputs import StepOutputs
 
 from .controls import Applied, with_applied
-from .events import STOPPED, Ending, flags, with_chance, with_stop
+from .events import STOPPED, Ending, rows, with_chance, with_stop
 
 
 class Equations(NamedTuple):
@@ -23,12 +23,12 @@ class Equations(NamedTuple):
 def assembled(equations: Equations, steps: int, h: float, counts_paths: bool = False) -> tuple[StepOutputs, Ending]:
     """Before any weights. With `counts_paths`, the shortfall is one for a path that breaks the constraint."""
     step, end, stop, control = equations
-    raised = flags(int(stop is not None) + counts_paths)
-    stopped = None if stop is None else raised[STOPPED : STOPPED + 1]
+    own = rows(int(stop is not None) + counts_paths)
+    stopped = None if stop is None else own[STOPPED : STOPPED + 1]
     if stop is not None:
         step, end = with_stop(step, end, stop, stopped, h)
     if counts_paths:
-        step, end = with_chance(step, end, raised[-1:], stopped, steps, h)
+        step, end = with_chance(step, end, own[-1:], stop, stopped, steps, h)
     if control is not None:
         step = with_applied(step, control, stopped)
     return step, end

@@ -1,6 +1,6 @@
-"""Things that happen to a path once: it stops, or it breaks a constraint. Each is a flag in the library's own rows.
+"""Things that happen to a path once: it stops, or it breaks a constraint. Each has one of the library's own rows.
 
-The flags are chosen with `slopes.chosen`, so a flag's adjoint is the difference that raising it makes to the rest of
+The stop's flag is read through `slopes.chosen`, so its adjoint is the difference that raising it makes to the rest of
 the path. That is what the slope of the condition needs.
 """
 
@@ -11,8 +11,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from sddenet.support.checks import Array
 from sddenet.tracing.array import join, lift
-from sddenet.tracing.graph import Node, constant, ordered
+from sddenet.tracing.graph import Node, ordered
 from sddenet.tracing.outputs import EXTRA, StepOutputs
 from sddenet.tracing.slopes import as_traced, chosen, held, hinge_of, substituted, without_slope
 from sddenet.tracing.terms import STATE
@@ -27,13 +28,17 @@ class Ending(NamedTuple):
     shortfall: Node
 
 
-def flags(count: int) -> Any:
+def starting_rows(stops: bool, counts_paths: bool) -> Array:
+    return np.array([0.0] * stops + [-np.inf] * counts_paths)
+
+
+def rows(count: int) -> Any:
     return as_traced(Node("term", count, (), EXTRA))
 
 
-def _with_flag(outputs: StepOutputs, flag: Any) -> StepOutputs:
+def _with_row(outputs: StepOutputs, following: Any) -> StepOutputs:
     before = [] if outputs.extra is None else [as_traced(outputs.extra)]
-    return outputs._replace(extra=join([*before, flag]).node)
+    return outputs._replace(extra=join([*before, following]).node)
 
 
 def with_stop(outputs: StepOutputs, end: Ending, stop: Node, stopped: Any, h: float) -> tuple[StepOutputs, Ending]:
@@ -49,7 +54,7 @@ def with_stop(outputs: StepOutputs, end: Ending, stop: Node, stopped: Any, h: fl
         shortfall=chosen(stopped, 0.0, as_traced(outputs.shortfall)).node,
         state=state.node,
     )
-    return _with_flag(outputs, following), Ending(*(chosen(stopped, 0.0, as_traced(node)).node for node in end))
+    return _with_row(outputs, following), Ending(*(chosen(stopped, 0.0, as_traced(node)).node for node in end))
 
 
 def readable(observation: Any, stop: Node, stopped: Any) -> Any:
@@ -59,19 +64,23 @@ def readable(observation: Any, stop: Node, stopped: Any) -> Any:
     return np.where(ended & ~(abs(without_slope(observation)) < np.inf), 0.0, observation)
 
 
-def _breaks(shortfall: Node, stopped: Any) -> Any:
-    """Whether the constraint is broken now. Its least margin is compared, which unlike the shortfall has two sides."""
+def _breach(shortfall: Node) -> Any:
+    """How far the constraint is broken, which unlike the shortfall is negative while it holds."""
     hinge = hinge_of(shortfall)
-    broken = np.max(as_traced(shortfall if hinge is None else hinge.args[0])).reshape(1) > 0
-    return broken if stopped is None else chosen(stopped, 0.0, broken)
+    return np.max(as_traced(shortfall if hinge is None else hinge.args[0])).reshape(1)
 
 
 def with_chance(
-    outputs: StepOutputs, end: Ending, broken: Any, stopped: Any, steps: int, h: float
+    outputs: StepOutputs, end: Ending, worst: Any, stop: Node | None, stopped: Any, steps: int, h: float
 ) -> tuple[StepOutputs, Ending]:
-    """The shortfall becomes one for each path that ever breaks the constraint, which holds from t_1 on."""
-    counts = as_traced(Node("constant", 1, (), (np.arange(max(steps, 2)) > 0)[:, None].astype(float)))
-    following = chosen(chosen(counts, _breaks(outputs.shortfall, stopped), 0.0), 1.0, broken)
-    ever = chosen(_breaks(end.shortfall, stopped), 1.0, broken)
-    outputs = _with_flag(outputs._replace(shortfall=constant(np.zeros(1))), following)
-    return outputs, end._replace(shortfall=lift(ever * (1 / h)).node)
+    """The shortfall becomes one for a path that has ever broken the constraint, and is paid as it ends.
+
+    A row holds the `worst` breach from t_1 on, so the count is one jump however long a breach lasts.
+    """
+    begun = as_traced(Node("constant", 1, (), (np.arange(max(steps, 2)) > 0)[:, None].astype(float)))
+    so_far = np.where(begun, np.maximum(_breach(outputs.shortfall), worst), worst)
+    during, at_end = lift(np.zeros(1)), (np.maximum(_breach(end.shortfall), worst) > 0) * (1 / h)
+    if stop is not None:
+        during = chosen(stopped, 0.0, chosen(as_traced(stop), (so_far > 0) * (1 / h), 0.0))
+        at_end = chosen(stopped, 0.0, at_end)
+    return _with_row(outputs._replace(shortfall=during.node), so_far), end._replace(shortfall=at_end.node)

@@ -156,7 +156,7 @@ def read_members(problem: Problem) -> Members:
         transition=stated.get("transition"),
         stop=stated.get("stop"),
         control_set=as_parts(stated.get("control_set", ())),
-        chance=chance,
+        chance=chance or None,  # no chance at all is a plain constraint
         discount=checks.number("discount", stated.get("discount", 0.0), 0 if "stationary" in stated else -np.inf),
         stationary="stationary" in stated,
         sensor_noise=_deviations(stated.get("sensor_noise", 0.0)),

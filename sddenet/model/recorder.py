@@ -12,7 +12,7 @@ from sddenet.support.checks import Array
 from sddenet.support.errors import location
 from sddenet.tracing.array import Traced
 from sddenet.tracing.graph import Node, ordered
-from sddenet.tracing.terms import STATE
+from sddenet.tracing.terms import STATE, Expression
 from sddenet.tracing.trace import trace
 from sddenet.tracing.verify import Point, verify
 
@@ -30,14 +30,6 @@ class _Unverified(NamedTuple):
     times: Array
     first: int
     acting: bool
-
-
-def _varies_with_time(output: Node) -> bool:
-    for node in ordered([output]):
-        numbers = node.detail if node.op == "constant" else node.detail.weights if node.op == "term" else None
-        if numbers is not None and len(numbers) > 1:
-            return True
-    return False
 
 
 class Recorder:
@@ -61,7 +53,7 @@ class Recorder:
         if self.timeless and len(times) > TIMELESS_CALLS:
             called = times[np.linspace(0, len(times) - 1, TIMELESS_CALLS).astype(int)]
         node = trace(method, partial(self._traced_call, call, acting), called)
-        if self.timeless and _varies_with_time(node):
+        if self.timeless and Expression(tuple(ordered([node]))).varies:
             raise ValueError(
                 f"{location(method)[0]}: it depends on t, and a `stationary` problem has no clock. Make whatever "
                 "changes part of the state, such as a season's phase or a set point; and for exp(-r t), set `discount`."

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import copy
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -11,7 +13,7 @@ from sddenet.tracing.array import lift
 
 from .step import Rule
 from .traced import Model
-from .trajectory import Trajectory
+from .trajectory import Trajectory, with_any_past
 
 __all__ = ["Trajectory", "flat_values", "rollout"]
 
@@ -22,12 +24,25 @@ def flat_values(value: Any) -> Array:
     return np.ravel(np.asarray(value, float))
 
 
+class _WithAnyPast:
+    """A problem whose methods may read the past of expressions."""
+
+    def __init__(self, problem: Any) -> None:
+        self._problem = problem
+
+    def __getattr__(self, name: str) -> Any:
+        member = getattr(self._problem, name)
+        return with_any_past(member) if callable(member) else member
+
+
 def rollout(model: Model, policy: Rule, history: Array, noise: Array) -> tuple[Array, Array, float, float]:
     """States, controls, objective and penalty of one path under `policy(t, x, u)`.
 
     It follows the dynamics, fixed bounds and the constraint, and none of the members that rewrite the step.
     """
-    problem, h = model.problem, model.h
+    model, policy, transition = copy.copy(model), with_any_past(policy), model.members.transition
+    problem, h = _WithAnyPast(model.problem), model.h
+    vars(model).update(problem=problem, members=replace(model.members, transition=transition and problem.transition))
     path = Trajectory(h, model.steps, history, model.past_controls(model.control_steps))
     objective = penalty = 0.0
     for k, t in enumerate(model.times[:-1]):

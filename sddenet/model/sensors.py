@@ -24,7 +24,7 @@ def deviations_for(given: Array, size: int, what: str) -> Array:
 
 
 def reads_state(term: Term) -> bool:
-    return term.signal == "x"
+    return any(read.signal == "x" for read in term.reads())
 
 
 def sensed(observation: Any, deviations: Array) -> Any:

@@ -206,8 +206,7 @@ class Model:
 
     def _compose(self, counts_paths: bool) -> None:
         self._unweighted = assembled(self.stated, self.steps, self.h, counts_paths)
-        extra = self._unweighted[0].extra
-        self.extra_start = np.zeros(extra.size if extra else 0)
+        self.extra_start = events.starting_rows(self.stated.stop is not None, counts_paths)
         self._weigh(weighting.usual(self.members, self.steps, self.h))
         self.observe = self.readings
         if self.readings and (self.stated.stop or self.members.sensor_noise is not None):
@@ -215,7 +214,7 @@ class Model:
             if (given := self.members.sensor_noise) is not None:
                 seen = sensors.sensed(seen, sensors.deviations_for(given, seen.size, f"{self.name}.observe gives"))
             if self.stated.stop:
-                seen = events.readable(seen, self.stated.stop, events.flags(len(self.extra_start))[events.STOPPED])
+                seen = events.readable(seen, self.stated.stop, events.rows(len(self.extra_start))[events.STOPPED])
             self.observe = Graph([seen.node], f"{self.name}.observe")
         elif self.members.sensor_noise is not None:
             sensors.deviations_for(self.members.sensor_noise, self.n, "state_dim is")

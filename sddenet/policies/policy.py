@@ -191,10 +191,10 @@ def _default_terms(model: Model) -> tuple[list[Term], int]:
 
     With sensor noise there is one reading of x a step, so its delay terms are left to the network's memory.
     """
-    terms = model.terms
+    terms = unique(known for term in model.terms if (known := term.observable()))
     if model.members.sensor_noise is not None:
         terms = [STATE, *(term for term in terms if not sensors.reads_state(term))]
-    if any(term.signal == "u" for term in terms):
+    if any(term.signal == "u" for term in model.terms):
         return unique([STATE, Term("u", "lag", 1), *terms]), model.n + model.m
     return terms, model.n
 

@@ -13,12 +13,12 @@ from sddenet.policies.policy import Policy
 from sddenet.policies.scaling import OutputMap, Standardiser
 from sddenet.policies.staged import StagedPolicy
 from sddenet.support import hdf5
-from sddenet.tracing.terms import Term
+
+from .term_storage import read_term, write_term
 
 _POLICY_SIZES = ("horizon", "steps", "state_dim", "noise_dim", "history_steps", "windowed")
 _POLICY_FLAGS = ("moving_bounds", "stationary", "sensed")  # stored where they hold
 _CONTROL_ARRAYS = ("maps", "offset", "scale", "gain", "shift", "low", "high")
-_TERM_FIELDS = {"signal": "signal", "kind": "kind", "steps": "steps", "decay": "decay", "rule": "quadrature"}
 
 
 def write_policy(group: h5py.Group, policy: Policy) -> None:
@@ -38,27 +38,14 @@ def write_policy(group: h5py.Group, policy: Policy) -> None:
     if policy.terms is not None:
         terms = group.create_group("terms")
         for index, term in enumerate(policy.terms):
-            entry = terms.create_group(str(index))
-            hdf5.put_attributes(entry, {stored: getattr(term, name) for stored, name in _TERM_FIELDS.items()})
-            if term.weights is not None:
-                hdf5.put_array(entry, "weights", term.weights, "time", "point", "output", "component")
-
-
-def _read_term(group: h5py.Group) -> Term:
-    facts = hdf5.get_attributes(group)
-    term = Term(**{name: facts[stored] for stored, name in _TERM_FIELDS.items()}, **hdf5.get_arrays(group))
-    weighted = (
-        term.weights is not None and term.weights.shape[1] == term.steps + (term.signal == "x") and len(term.weights)
-    )
-    valid = {"lag": term.steps >= (term.signal == "u"), "memory": term.steps >= -1, "weighted": weighted}[term.kind]
-    if not valid or term.signal not in ("x", "u"):
-        raise ValueError("a delay term is not valid")
-    return term
+            write_term(terms.create_group(str(index)), term)
 
 
 def read_policy(group: h5py.Group, kinds: dict[str, Any] = NETWORKS) -> Policy:
-    terms = [_read_term(group["terms"][str(i)]) for i in range(len(group["terms"]))] if "terms" in group else None
-    arrays, facts = hdf5.get_arrays(group), hdf5.get_attributes(group)
+    arrays, facts, terms = hdf5.get_arrays(group), hdf5.get_attributes(group), None
+    if "terms" in group:
+        components = {"x": facts["state_dim"], "u": len(arrays["maps"])}
+        terms = [read_term(group["terms"][str(i)], components) for i in range(len(group["terms"]))]
     parts = tuple(map(set_from, hdf5.get_json(group, "control_set"))) if "control_set" in group else ()
     network, weights = network_from(hdf5.get_json(group, "network"), kinds), hdf5.get_arrays(group["weights"])
     inputs = Standardiser(arrays["centre"], arrays["spread"])
@@ -73,8 +60,7 @@ def read_policy(group: h5py.Group, kinds: dict[str, Any] = NETWORKS) -> Policy:
     fits &= inputs.centre.shape == inputs.inverse_scale.shape and inputs.centre.ndim == policy.clock.ndim == 1
     fits &= all(weights[matrix.name].shape == (matrix.rows, matrix.cols) for matrix in policy.layout.matrices)
     fits &= not parts or sum(part.size for part in parts) == policy.control_dim
-    components = {"x": policy.state_dim, "u": policy.control_dim}
-    fits &= all(t.weights is None or t.weights.shape[3:] in ((), (components[t.signal],)) for t in terms or [])
+    fits &= not any(term.reads_control for term in terms or [])
     if not (fits and policy.warm >= 0 and 0 <= policy.windowed <= len(inputs)):
         raise ValueError("the policy's arrays do not fit together")
     return policy

@@ -103,6 +103,9 @@ def _graph_digest(graph: Graph, dtype: type) -> str:
     for node in graph.nodes:
         term = node.detail
         detail = [term.signal, term.steps, term.decay, term.quadrature, term.weights] if node.op == "term" else [term]
+        if node.op == "term" and not term.plain:
+            inner = (part and _graph_digest(Graph([part.output]), dtype) for part in (term.delay, term.source))
+            detail += [np.array(term.short), *inner]
         parts += [node.op, node.size, [places[arg] for arg in node.args], *detail]
     return _digest(*parts, dtype=dtype)
 

@@ -31,7 +31,9 @@ _SAMPLE_AXES = {
     "t": ("time",),
     "x": ("path", "time", "state"),
     "u": ("path", "step", "control"),
+    "history": ("path", "point", "state"),
     "objective": ("path",),
+    "stopped": ("path",),
     "value": ("path", "step"),
 }
 

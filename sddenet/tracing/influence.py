@@ -9,7 +9,7 @@ import numpy as np
 
 from sddenet.support.checks import Array
 
-from .graph import Graph, Node
+from .graph import Graph, Node, ordered
 from .interpret import node_value
 from .operations import ELEMENTWISE
 
@@ -59,7 +59,11 @@ def under_control(step: Graph, nodes: Sequence[Node]) -> dict[Node, Array]:
         if node.op == "input":
             return np.full(node.size, node.detail == "u")
         if node.detail.signal != "x":
-            return np.full(node.size, node.detail.signal == "u")
+            return np.ones(node.size, bool)
+        if node.detail.source or node.detail.on_path:  # any part of an expression or a delay may reach any component
+            parts = [part.output for part in (node.detail.source, node.detail.delay) if part]
+            flags = influenced(ordered(parts), leaves)
+            return np.full(node.size, any(flags[part].any() for part in parts)) | (not node.detail.source and states)
         mixes = node.detail.weights is not None and node.detail.weights.ndim == 4
         return np.full(node.size, states.any()) if mixes else states
 

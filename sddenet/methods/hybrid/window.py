@@ -25,7 +25,7 @@ class _Known(Signal):
         if term == Term("u", "lag", 0):
             return self.copy()
         unused = np.full(term.size(self.size), np.nan)  # a term that is read but never used is not in the row
-        return next((value for known, value in self.known if known.same(term)), unused).copy()
+        return next((value for known, value in self.known if known.same_sum(term, self.h)), unused).copy()
 
 
 def _whole_past(signal: str, steps: int, components: int) -> Term:
@@ -43,6 +43,11 @@ class Window:
     def __init__(self, model: Model) -> None:
         self.model = model
         read = [*model.terms, *(model.observe.terms if model.observe else [])]
+        if any(term.source or term.on_path or term.reads_control for term in read):
+            raise ValueError(
+                f"{model.name} reads the past of an expression, a delay that depends on the state, or the control less "
+                "than a step ago. Hybrid-Now's window holds only sums of earlier points. Use the global method."
+            )
         reach = {name: max([0, *(term.steps for term in read if term.signal == name)]) for name in "xu"}
         size = sum(reach[name] * model.components(name) for name in "xu")
         size += sum(model.term_size(term) for term in unique(read))
@@ -87,14 +92,14 @@ class Window:
     def _next_value(self, term: Term, before: Any, points: Any) -> Any:
         """A term one step on, from its value now and its signal's points then, latest first."""
         h = self.model.h
-        if term.kind == "lag":
+        if term.kind == "lag" and term.plain:
             return points[term.steps - (term.signal == "u")]
         if term.steps == FOREVER:
             fade, newest = term.recursion(h)
             return fade * before + newest @ points[: len(newest)]
         if any(term.same(past) for past in self.pasts):
             return points[int(term.signal == "x") :][: term.steps].ravel()
-        weights = term.memory_weights(h, 0) if term.weights is None else term.weights[0]
+        weights = term.point_weights(h)
         if weights.ndim == 1:
             return weights @ points[: len(weights)]
         return weights.swapaxes(0, 1).reshape(weights.shape[1], -1) @ points[: len(weights)].ravel()
