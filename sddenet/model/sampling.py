@@ -21,7 +21,6 @@ from sddenet.support.errors import blaming
 
 from .drawing import Draw, calling, check_time_axis, draw_history, times_to_zero, unlike
 from .independence import check_independence
-from .problem import Recursion
 from .traced import Model
 
 BLOCK_VALUES = 2**17  # numbers in a block: enough to make the cost of a call vanish
@@ -48,8 +47,8 @@ class Draws(NamedTuple):
     even: bool = False
 
 
-def shaped_noise(name: str, value: Any, paths: int, model: Model) -> Array:
-    array, shape = checks.real_array(name, value), (paths, model.steps, model.noises)
+def shaped_noise(name: str, value: Any, paths: int, model: Model, steps: int | None = None) -> Array:
+    array, shape = checks.real_array(name, value), (paths, steps or model.steps, model.noises)
     if array.shape != shape and not (model.noises == 1 and array.shape == shape[:2]):
         raise ValueError(f"{name} has shape {array.shape}, and must be (paths, steps, noise_dim) = {shape}.")
     return array.reshape(shape)
@@ -115,8 +114,13 @@ def _draw_history(model: Model, rng: np.random.Generator, paths: int) -> Array:
 
 
 def _draw_noise(model: Model, rng: np.random.Generator, paths: int) -> Array:
-    with calling(model.problem.noise):
-        return shaped_noise("the noise", model.problem.noise(rng, paths), paths, model)
+    """A stationary problem's run may be longer than one draw, and is then made of several."""
+    method, steps = model.problem.noise, model.stated_steps
+    with calling(method):
+        pieces = [
+            shaped_noise("the noise", method(rng, paths), paths, model, steps) for _ in range(0, model.steps, steps)
+        ]
+    return (pieces[0] if len(pieces) == 1 else np.concatenate(pieces, axis=1))[:, : model.steps]
 
 
 def fixed_history(model: Model) -> Array | None:
@@ -138,7 +142,7 @@ def has_random_history(model: Model) -> bool:
 def _check_draws(model: Model, name: str) -> None:
     """Examine the problem's `history` or `noise`, once for each model."""
     method = getattr(model.problem, name)
-    if name in model.examined or isinstance(model.problem, Recursion) or model.is_default(name):
+    if name in model.examined or not model.problem._checked or model.is_default(name):
         return
     if name == "history":
         check_time_axis(method, times_to_zero(model.history_steps, model.h), model.n)

@@ -10,6 +10,7 @@ from typing import Any
 
 from sddenet.tracing.graph import Node, smooth_args
 from sddenet.tracing.influence import under_control
+from sddenet.tracing.outputs import EXTRA
 from sddenet.tracing.slopes import JUMPS
 from sddenet.tracing.terms import unique
 
@@ -19,13 +20,13 @@ from .traced import Model
 def variant(model: Model, **changes: Any) -> Model:
     changed = copy.copy(model)
     vars(changed).update(changes)
-    changed.terms = unique([*model.terms, *changed.step.terms])
+    changed.terms = unique([*model.terms, *(term for term in changed.step.terms if term != EXTRA)])
     return changed
 
 
 def shortened(model: Model, steps: int) -> Model:
     """It ends early, and pays the terminal cost then."""
-    return variant(model, steps=steps, horizon=model.times[steps], times=model.times[: steps + 1])
+    return variant(model.over(steps), original=model.original)
 
 
 def jumps_of(model: Model) -> tuple[list[Node], list[Node]]:

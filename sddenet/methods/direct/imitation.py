@@ -16,6 +16,7 @@ from sddenet.support.checks import Array
 from sddenet.support.errors import REMEDY, DivergenceError
 from sddenet.tracing.array import join
 from sddenet.tracing.graph import Graph, Node, constant
+from sddenet.tracing.outputs import StepOutputs
 from sddenet.tracing.slopes import as_traced, detached
 
 from .workshop import Workshop
@@ -47,7 +48,8 @@ def taught(workshop: Workshop, pupil: Policy, rule: Graph, scales: Array, lesson
     model, zero = workshop.model, constant(np.zeros(1))
     wanted = np.clip(as_traced(detached(rule.outputs[0])), pupil.outputs.low, pupil.outputs.high)
     error = (as_traced(Node("input", model.m, (), "u")) - wanted) / scales
-    step = Graph([np.sum(np.sqrt(SOFT**2 + error**2)).node, zero, detached(model.step.outputs[-1])])
+    cost = np.sum(np.sqrt(SOFT**2 + error**2)).node
+    step = StepOutputs.of(model.step).detached()._replace(cost=cost, shortfall=zero).graph()
     lessons = variant(model, step=step, terminal=Graph([zero, zero]), sign=1.0, feedback=False)
     return workshop.descend(lessons, pupil, LESSONS[lesson], None)
 

@@ -73,7 +73,7 @@ class Scouts:
         self.engine.poll = workshop.poll
 
     def _weights(self, feedback: float, curve: float, push: float) -> Array:
-        row = np.full(self.features.size + 2, curve)
+        row = np.full(self.features.size + 2, 0.0 if self.model.stationary else curve)
         row[: self.observed], row[-2:] = feedback / math.sqrt(max(self.observed, 1)), (0.0, push)
         return np.tile(row, self.model.m)
 
@@ -96,7 +96,10 @@ class Scouts:
 
     def _polished(self, scout: Array, name: str) -> Array:
         workshop, pilot = self.workshop, self.workshop.pilot
-        model = variant(workshop.smoothed(self.rule(scout)), observe=self.model.observe)
+        observe = self.model.observe
+        if self.model.stationary:  # its pupil has no clock, so the curves must stay at zero
+            observe = Graph([(self.features * (np.arange(self.features.size) < self.observed)).node])
+        model = variant(workshop.smoothed(self.rule(scout)), observe=observe)
         sampler, policy = workshop.sampler(f"polishing {name}", "float64"), self.blank.with_weights(scout)
         stepper = Stepper(
             model, sampler, policy, pilot.scorer.device, POLISH_BATCH, clipped_adam, risk=pilot.risk, poll=workshop.poll
