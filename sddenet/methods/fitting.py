@@ -11,8 +11,9 @@ import numpy as np
 
 from sddenet.engine import new_engine
 from sddenet.engine.device import Device
-from sddenet.model.problem import Recursion
+from sddenet.model.problem import Problem
 from sddenet.model.sampling import Sampler, generator
+from sddenet.model.step import flattened
 from sddenet.model.traced import Model
 from sddenet.optimisers.adam import clipped_adam
 from sddenet.optimisers.base import NewOptimiser
@@ -29,13 +30,13 @@ Loss = Callable[[Any, Any, Any], Any]  # (a row of data, the network's outputs, 
 CHECK_PATHS = 4096
 
 
-class OneStep(Recursion):
+class OneStep(Problem):
     """E loss(row, outputs, noise) over random `rows`, whose first `dim` columns the network reads.
 
     Unless their sizes are given, the outputs are (u, ∇u) and the noise has `dim` components.
     """
 
-    horizon, steps = 1.0, 1
+    horizon, steps, _checked = 1.0, 1, False
 
     def __init__(self, rows: Array, dim: int, loss: Loss, *, outputs: int = 0, noises: int = 0) -> None:
         self._rows, self._dim, self._loss = rows, dim, loss
@@ -47,8 +48,12 @@ class OneStep(Recursion):
     def observe(self, t: float, x: Any, u: Any) -> Any:
         return x[: self._dim]
 
-    def running(self, t: float, x: Any, u: Any, noise: Any = None) -> Any:
-        return self._loss(x.copy(), u.copy(), noise)
+    def transition(self, t: float, x: Any, u: Any, noise: Any) -> Any:
+        """The loss takes the place of the row's first number."""
+        return flattened([self._loss(x.copy(), u.copy(), noise), x[1:]])
+
+    def terminal(self, x: Any) -> Any:
+        return x[0]
 
 
 def map_rows(rows: Array, function: Callable[[Any], Any], size: int, device: Device) -> Array:
@@ -77,7 +82,7 @@ class Fitter:
     poll: Callable[[], None] = lambda: None
     iteration: int = 0  # at which the next fit starts, so that no two see the same noise
 
-    def network(self, problem: Recursion, network: MLP, points: Array, values: Array, size: float = 0.0) -> Policy:
+    def network(self, problem: Problem, network: MLP, points: Array, values: Array, size: float = 0.0) -> Policy:
         """A fresh network for (u, ∇u), scaled for u to be like `values` on `points`, or to vary by `size`."""
         policy = new_policy(Model(problem), network, False, generator(self.seed, "weights"))
         inputs, size = Standardiser.of(points), size or float(values.std()) or float(abs(values.mean())) or 1.0
@@ -90,7 +95,7 @@ class Fit:
     """One network's descent on one problem, with a warm-up to the `peak` rate and a cosine decay."""
 
     def __init__(
-        self, fitter: Fitter, problem: Recursion, policy: Policy, iterations: int, peak: float, what: str,
+        self, fitter: Fitter, problem: Problem, policy: Policy, iterations: int, peak: float, what: str,
         new_optimiser: NewOptimiser = clipped_adam, paired: bool = True,
     ) -> None:  # fmt: skip
         self.fitter, self.iterations, self.peak, self.what = fitter, iterations, peak, what

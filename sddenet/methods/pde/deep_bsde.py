@@ -12,7 +12,7 @@ import numpy as np
 from sddenet.evaluation.scoring import Simulation
 from sddenet.methods.fitting import Fit, Fitter
 from sddenet.model.pde import Equation
-from sddenet.model.problem import Recursion
+from sddenet.model.problem import Problem
 from sddenet.model.step import euler
 from sddenet.optimisers.base import Optimiser
 from sddenet.policies.networks import MLP
@@ -23,8 +23,10 @@ from .probing import value_size
 from .scheme import SolveState
 
 
-class Shooting(Recursion):
+class Shooting(Problem):
     """The state is (X, Y), and the control the network's (u, ∇u), whose u counts only at time 0."""
+
+    _checked = False
 
     def __init__(self, equation: Equation) -> None:
         self._equation, self.horizon, self.steps = equation, equation.horizon, equation.steps
@@ -42,9 +44,6 @@ class Shooting(Recursion):
         shock = equation.sigma_times(t, point, noise)
         change = start + gradient @ shock - equation.h * equation.generator(t, point, x[-1] + start, gradient)
         return np.append(euler(point, equation.h, equation.drift(t, point), shock), x[-1] + change)
-
-    def running(self, *step: Any) -> float:
-        return 0.0
 
     def terminal(self, x: Any) -> Any:
         return (x[-1] - self._equation.number("terminal", x[:-1])) ** 2
