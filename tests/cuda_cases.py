@@ -78,6 +78,15 @@ class Jumpy(OwnNoise):
         return np.where((x[0] > u[0]) | (x[1] < 0), x[2], 2.0) + np.floor(x[1]) + np.sign(u[1])
 
 
+class Moving(Everything):
+    def drift(self, t, x, u):
+        lags = x.lag(0.13) + x.lag(x[0] ** 2, 0.2) + np.sin(x).lag(0.1 + 0.1 * u[1], 0.2) + u.lag(0.7 * t)[0]
+        return lags + np.tanh(x).memory(2.0) + (x * u[0]).memory(0.5, 0.15) + np.cos(x).weighted([MIX, t * MIX])
+
+    def terminal(self, x):
+        return x @ np.exp(x).lag(x[1] ** 2, 0.3)
+
+
 class Applying(Everything):
     """`outcome` gives its step every optional output."""
 
@@ -96,6 +105,7 @@ def with_step_outputs(model):
 
 CASES = {
     "applied": (Applying, sd.GRU(3), None),
+    "moving": (Moving, sd.GRU(2), None),
     "jumps": (Jumpy, sd.LSTM(3), None),
     "lstm": (Everything, sd.LSTM(3), None),
     "plain lstm": (Everything, sd.LSTM(5, inputs="state", plain=True, output="relu"), sd.CVaR(0.5)),
