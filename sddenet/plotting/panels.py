@@ -73,11 +73,20 @@ def training_curves(axes: Axes, groups: Groups, x: str, gap: bool) -> None:
 
 
 def _over_time(result: Result, key: str, component: int) -> tuple[Any, dict[str, Any]]:
-    """Values at every time of the grid, and how to join them: a control holds over its step."""
-    values = result.samples[key][:, :, component]
-    if key.endswith("x"):
-        return values, {}
-    return np.hstack([values, values[:, -1:]]), {"drawstyle": "steps-post"}
+    """Values at every time of the grid, and how to join them: a control holds over its step. NaN after a stop."""
+    values, joining = result.samples[key][:, :, component], {}
+    if key.endswith("u"):
+        values, joining = np.hstack([values, values[:, -1:]]), {"drawstyle": "steps-post"}
+    if (stopped := result.samples.get(f"{key[:-1]}stopped")) is not None:
+        values = np.where(result.samples["t"] > stopped[:, None], np.nan, values)
+    return values, joining
+
+
+def _percentiles(values: Any, percents: Any) -> Any:
+    """At each time, over the paths that are still going."""
+    found, some = np.full((*np.shape(percents), values.shape[1]), np.nan), ~np.isnan(values).all(axis=0)
+    found[..., some] = np.nanpercentile(values[:, some], percents, axis=0)
+    return found
 
 
 def sample_paths(axes: Axes, result: Result, signal: str, component: int, name: str, paths: int, legend: bool) -> None:
@@ -93,18 +102,22 @@ def sample_paths(axes: Axes, result: Result, signal: str, component: int, name: 
         values, joining = _over_time(result, key, component)
         for index, path in enumerate(values[:paths]):
             axes.plot(result.samples["t"], path, color=f"C{index}", **style, **joining)
+            if np.isnan(path[-1]) and len(going := np.flatnonzero(~np.isnan(path))):  # mark where it stopped
+                axes.plot(
+                    result.samples["t"][going[-1]], path[going[-1]], "o", color=f"C{index}", markersize=4, **style
+                )
     _name(axes, "time", name, entries if legend else None)
 
 
 def quantile_fan(axes: Axes, result: Result, signal: str, component: int, name: str, legend: bool) -> None:
     t, (values, joining) = result.samples["t"], _over_time(result, signal, component)
-    entries: dict[str, Any] = {"median": axes.plot(t, np.median(values, axis=0), color="C0", **joining)[0]}
+    entries: dict[str, Any] = {"median": axes.plot(t, _percentiles(values, 50), color="C0", **joining)[0]}
     for tail, alpha in (25, 0.35), (5, 0.15):
-        low, high = np.percentile(values, [tail, 100 - tail], axis=0)
+        low, high = _percentiles(values, [tail, 100 - tail])
         band = axes.fill_between(t, low, high, step="post" if joining else None, color="C0", alpha=alpha, linewidth=0)
         entries[f"{tail} to {100 - tail}%"] = band
     if f"reference_{signal}" in result.samples:
-        median = np.median(_over_time(result, f"reference_{signal}", component)[0], axis=0)
+        median = _percentiles(_over_time(result, f"reference_{signal}", component)[0], 50)
         entries["reference's median"] = axes.plot(t, median, ":", color="0.2", **joining)[0]
     _name(axes, "time", name, entries if legend else None)
 

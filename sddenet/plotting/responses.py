@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from sddenet.policies.automaton import lacks_problem
 from sddenet.policies.controller import Controller
 from sddenet.results.result import Result
 from sddenet.support import checks
@@ -39,7 +40,9 @@ def steps_at(result: Result, times: Sequence[float] | float | None) -> list[int]
     """The steps that begin nearest to these times."""
     grid = result.samples["t"]
     if times is None:
-        return sorted({(len(grid) - 1) * tenths // 10 for tenths in DEFAULT_TENTHS})
+        return sorted(
+            {(len(grid) - 1) * tenths // 10 for tenths in DEFAULT_TENTHS[-1 if result.policy.stationary else 0 :]}
+        )
     wanted = np.ravel(checks.real_array("times", times))
     checks.whole("the number of times", len(wanted), 1, MOST_TIMES)
     return sorted({int(abs(grid[:-1] - checks.number("a time", t, 0, grid[-1])).argmin()) for t in wanted.tolist()})
@@ -61,6 +64,11 @@ def _visited(now: Array, ever: Array) -> Range:
     return low - (abs(low) / 2 or 1.0), low + (abs(low) / 2 or 1.0)
 
 
+class _Probe(Controller):
+    def _require_room(self, control: Array, k: int) -> None:
+        """Where the bounds cross, the plot has a gap."""
+
+
 class Responses:
     """`states` are the components that vary, and `ranges` has the ends of any of them."""
 
@@ -75,30 +83,30 @@ class Responses:
     @functools.cached_property
     def _controller(self) -> Controller | None:
         policy = self.result.policy
-        if policy.network.inputs == "noise" or (policy.terms is None and policy.problem is None):
+        if policy.network.inputs == "noise" or lacks_problem(policy):
             return None
-        return Controller(policy, paths=POINTS[len(self.states)] ** len(self.states))
+        return _Probe(policy, paths=POINTS[len(self.states)] ** len(self.states))
 
-    def _typical(self, k: int, points: Array) -> Iterator[Array]:
+    def _typical(self, k: int, pasts: Array, points: Array) -> Iterator[Array]:
         """The states on the way to each of the points, from the oldest up to step k, within those ever seen."""
-        now = self.x[:, k, self.states]
+        now = pasts[:, self.before + k, self.states]
         centre, spread = now.mean(axis=0), now.std(axis=0)
         spread[spread <= STILL * abs(centre)] = np.inf
         shares = (points - centre) / spread @ np.linalg.pinv((now - centre) / spread, COLLINEAR)
         low, high = self.pasts.min(axis=(0, 1)), self.pasts.max(axis=(0, 1))
         low[self.states] = np.minimum(low[self.states], points.min(axis=0))
         high[self.states] = np.maximum(high[self.states], points.max(axis=0))
-        for step, states in enumerate(self.pasts.swapaxes(0, 1)[: self.before + k + 1], -self.before):
+        for step, states in enumerate(pasts.swapaxes(0, 1)[: self.before + k + 1], -self.before):
             typical = np.clip(states.mean(axis=0) + shares @ (states - states.mean(axis=0)), low, high)
             if step == k:
                 typical[:, self.states] = points
             yield typical
 
-    def _controls(self, k: int, axes: Sequence[Array]) -> Array | None:
+    def _controls(self, k: int, pasts: Array, axes: Sequence[Array]) -> Array | None:
         if (controller := self._controller) is None:
             return None
         points = np.stack(np.meshgrid(*axes, indexing="ij"), axis=-1)
-        typical = self._typical(k, points.reshape(-1, len(axes)))
+        typical = self._typical(k, pasts, points.reshape(-1, len(axes)))
         history = list(itertools.islice(typical, self.before + 1))
         controller.reset(np.stack(history, axis=1))
         for states in itertools.chain(history[-1:], typical):
@@ -106,7 +114,12 @@ class Responses:
         return controls.reshape(*points.shape[:-1], -1)
 
     def at(self, k: int) -> Response:
+        """Paths that have stopped before step k do not count."""
         samples = self.result.samples
-        ranges = [self.ranges.get(state) or _visited(self.x[:, k, state], self.x[:, :, state]) for state in self.states]
+        time = samples["t"][k]
+        going = np.broadcast_to(samples.get("stopped", np.inf) >= time, len(self.x))
+        now = self.x[going, k]
+        ranges = [self.ranges.get(state) or _visited(now[:, state], self.x[:, :, state]) for state in self.states]
         axes = [np.linspace(*ends, POINTS[len(ranges)]) for ends in ranges]
-        return Response(samples["t"][k], axes, self._controls(k, axes), self.x[:, k, self.states], samples["u"][:, k])
+        controls = self._controls(k, self.pasts[going] if going.any() else self.pasts, axes)
+        return Response(time, axes, controls, now[:, self.states], samples["u"][going, k])

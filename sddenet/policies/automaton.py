@@ -6,23 +6,23 @@ own `step`, and holds the delay terms, the problem's `observe` and the bounds.
 
 from __future__ import annotations
 
-from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
 from sddenet.model.traced import Model
-from sddenet.tracing.array import join, lift
-from sddenet.tracing.graph import Node, ordered
+from sddenet.tracing.graph import Node
 from sddenet.tracing.program import folded
 from sddenet.tracing.recording import Recording, recording
 from sddenet.tracing.terms import STATE, Term
 
+from .pasts import Need, Pasts, needs_of
 from .policy import Policy
-from .registers import Registers, Window, named_input, traced
+from .registers import Registers, named_input
 
 X, OBSERVATIONS, NOISE = "x", "observations", "noise"  # the last is the previous step's increment
 GIVEN = "given"  # a control that replaces the policy's own, as before time 0; NaN if there is none
+GIVE_PROBLEM = "Load it with sd.load(path, problem), or on the command line give --problem."
 BEFORE = Term("x", "lag", 1)
 
 
@@ -31,18 +31,35 @@ def _term_node(policy: Policy, term: Term) -> Node:
 
 
 def _observation(policy: Policy) -> list[Node]:
-    """What the policy reads, from the states and controls."""
+    """What the policy reads, from the states and controls, without any sensor's noise."""
     if policy.network.inputs == "noise":
         return [_term_node(policy, STATE)]
     if policy.terms is not None:
         return [_term_node(policy, term) for term in policy.terms]
     if getattr(policy.problem, "observe", None) is None:
         raise ValueError(
-            "This policy reads its problem's own `observe`. Load it with sd.load(path, problem), or on the command "
-            "line give --problem. Or feed it the observations themselves, with observations=True."
+            f"This policy reads its problem's own `observe`. {GIVE_PROBLEM} "
+            "Or feed it the observations themselves, with observations=True or --observations."
         )
     assert policy.problem is not None
-    return policy.observation(Model(policy.problem)).outputs
+    model = Model(policy.problem)
+    policy.on(model).observation(model)  # which checks that they fit
+    assert model.readings is not None
+    return model.readings.outputs
+
+
+def _projection(policy: Policy) -> list[Node]:
+    """From the network's request, as the input "u", to the control."""
+    if policy.moving_bounds and policy.problem is None:
+        raise ValueError(f"This policy keeps to its problem's `control_bounds`. {GIVE_PROBLEM}")
+    graph = policy.control_graph()
+    return graph.outputs if graph else [Node("input", policy.control_dim, (), "u")]
+
+
+def lacks_problem(policy: Policy) -> bool:
+    """Whether it cannot be fed states, for want of code that a file does not hold."""
+    own_observe = policy.terms is None and policy.network.inputs != "noise"
+    return policy.problem is None and (own_observe or policy.moving_bounds)
 
 
 class Automaton:
@@ -59,60 +76,44 @@ class Automaton:
             raise ValueError("A plain recurrent policy starts from the oldest state, so it must be fed states.")
         observed = [] if observations else _observation(policy)
         oldest = [_term_node(policy, BEFORE)] if seeded else []
-        terms = [node.detail for node in ordered([*observed, *oldest]) if node.op == "term"]
+        projection = _projection(policy)
+        needs = needs_of(
+            [*observed, *oldest, *projection], {"x": -policy.history_steps, "u": -len(policy.past_controls)}
+        )
 
-        self.reads_past_states = not observations
-        self.history_steps = policy.warm if observations else policy.history_steps
-        past_controls = len(policy.past_controls) if any(term.signal == "u" for term in terms) else 0
-        self.first = -max(self.history_steps, policy.warm, past_controls)
+        of_states = [need for need in needs if need.signal == "x" and need.source is None]
+        self.reads_states = bool(of_states)
+        self.remembers_states = self.reads_states and any(
+            need.steps and (need.source or need.signal == "x") for need in needs
+        )
+        self.history_steps = policy.history_steps
+        if observations:
+            self.history_steps = max(policy.warm, policy.history_steps if self.remembers_states else 0)
+        self.first = min(-self.history_steps, -policy.warm, *(need.start for need in needs))
+        self.steps = None if policy.stationary else policy.steps
         self.sizes = {X: policy.state_dim}  # of the inputs that a user feeds
         if observations:
             self.sizes[OBSERVATIONS] = len(policy.inputs)
         elif policy.network.inputs == "noise":
             self.sizes[NOISE] = policy.noise_dim
 
-        self._registers, self._found = Registers(self.first), dict[Node, Node]()
+        self._registers = Registers(self.first)
         with recording(Recording(unlimited=True)):
-            control = self._trace(terms, observed, oldest)
+            control = self._trace(needs, observed, oldest, projection)
         following = self._registers.needed_by(control.node)
         self.registers = {name: node.size for name, node in following.items()}
         self.outputs = folded([control.node, *following.values()])
 
-    def reads(self, name: str) -> bool:
-        return any(node.op == "input" and node.detail == name for node in ordered(self.outputs))
-
-    def _trace(self, terms: list[Term], observed: list[Node], oldest: list[Node]) -> Any:
+    def _trace(self, needs: list[Need], observed: list[Node], oldest: list[Node], projection: list[Node]) -> Any:
         policy, given = self.policy, named_input(GIVEN, self.policy.control_dim)
-        signals = {
-            "x": (named_input(X, policy.state_dim), -policy.history_steps),
-            "u": (given, -len(policy.past_controls)),
-        }
-        h = policy.horizon / policy.steps
-        self._windows = {
-            signal: Window(self._registers, current, [term for term in terms if term.signal == signal], start, h)
-            for signal, (current, start) in signals.items()
-        }
-        observation = named_input(OBSERVATIONS, len(policy.inputs)) if self.observations else self._value(observed)
+        pasts = Pasts(self._registers, needs, policy.horizon / policy.steps, named_input(X, policy.state_dim), given)
+        observation = named_input(OBSERVATIONS, len(policy.inputs)) if self.observations else pasts.value(observed)
         if NOISE in self.sizes:
             observation = self._open_loop(observation)
-        chosen = self._request(observation, self._value(oldest))
+        chosen = pasts.value(projection, self._request(observation, pasts.value(oldest)))
         control = np.where(given == given, given, chosen)
-        self._windows["u"].push(control)
+        pasts.push(control)
         return control
-
-    def _value(self, outputs: list[Node]) -> Any:
-        """A problem's graph, with its delay terms read from the windows and its tables on the calls' rows."""
-        found = self._found
-        for node in ordered(outputs):
-            if node in found:
-                continue
-            if node.op == "term":
-                found[node] = self._windows[node.detail.signal].read(node.detail).node
-            elif node.op == "constant":
-                found[node] = lift(self._registers.by_step(node.detail)).node
-            else:
-                found[node] = replace(node, args=tuple(found[arg] for arg in node.args))
-        return join([traced(found[node]) for node in outputs])
 
     def _open_loop(self, x: Any) -> Any:
         """The state up to time 0, and the sum of the noise since."""

@@ -18,6 +18,12 @@ from .policy import Policy
 Inputs = dict[str, Array]  # each (paths or 1, size)
 
 
+def _for_bounds(how: str, states: Any) -> Any:
+    if states is None:
+        raise ValueError(f"This policy's `control_bounds` read the state, so beside the observations give {how}.")
+    return states
+
+
 class Controller:
     """`reset` it with a history, then call `step` with the state at times 0, h, 2h, ...
 
@@ -41,20 +47,22 @@ class Controller:
         self._previous: Inputs | None = None  # the inputs of the last call, with the registers that it met
         self.k: int | None = None
 
-    def reset(self, history: Any, control_history: Any = None) -> None:
+    def reset(self, history: Any, control_history: Any = None, *, states: Any = None) -> None:
         """Start at time 0.
 
         `history` is X at the `policy.history_steps + 1` times up to and including 0, oldest first,
         or one value for all of them. With `observations`, it is the observations at the
         `policy.warm` times before 0. `control_history` is the controls before 0, oldest first.
+        With `observations`, `states` is the history of X, which only bounds that read its past need.
         """
         policy, automaton = self.policy, self._automaton
         self.k = None
         pasts = {name: np.zeros((1, 1, size)) for name, size in automaton.sizes.items()}
         if not self.observations:
-            states = shaped_history("history", history, self._count, policy.history_steps + 1, policy.state_dim)
-            pasts[X] = states[:, : max(policy.history_steps, 1)]
-        elif policy.warm:
+            pasts[X] = self._before_zero("history", history)
+        elif automaton.remembers_states:
+            pasts[X] = self._before_zero("states", _for_bounds("its history, with reset(..., states=...)", states))
+        if self.observations and policy.warm:
             pasts[OBSERVATIONS] = shaped_history("history", history, self._count, policy.warm, len(policy.inputs))
         pasts[GIVEN] = policy.past_controls[None]
         if control_history is not None:
@@ -67,19 +75,22 @@ class Controller:
             _, self._registers = self._call(self._general, self._previous, k - automaton.first)
         self.k = 0
 
-    def step(self, x: Any, *, applied: Any = None, noise: Any = None) -> Array:
+    def step(self, x: Any, *, applied: Any = None, noise: Any = None, state: Any = None) -> Array:
         """The control for the coming step.
 
         `applied` is the previous step's control, if it was not the one returned. `noise` is the
-        previous step's increment, which only a policy with inputs="noise" needs.
+        previous step's increment, which only a policy with inputs="noise" needs. With `observations`,
+        `state` is X, which only bounds that read it need.
         """
         policy, automaton, k = self.policy, self._automaton, self.k
         if k is None:
             raise ValueError("Call reset(history) before the first step.")
-        if k == policy.steps:
+        if k == automaton.steps:
             raise ValueError(f"The policy's {policy.steps} steps are over. Call reset(history) to start again.")
         if self.observations:
             inputs = {OBSERVATIONS: self._rows("The observation", x, len(policy.inputs))}
+            if automaton.reads_states:
+                inputs[X] = self._rows("state", _for_bounds("it, with step(..., state=...)", state), policy.state_dim)
         else:
             inputs = {X: self._rows("x", x, policy.state_dim)}
         if NOISE in automaton.sizes:
@@ -90,10 +101,24 @@ class Controller:
             control, registers = self._call(self._running, inputs, k - 1)
         else:
             control, registers = self._call(self._general, inputs, -automaton.first)
+        if policy.moving_bounds:
+            self._require_room(control, k)
         self._previous, self._registers, self.k = inputs, registers, k + 1
         return (
             control[0].copy() if self.paths is None else np.broadcast_to(control, (self.paths, control.shape[1])).copy()
         )
+
+    def _require_room(self, control: Array, k: int) -> None:
+        if len(crossed := np.flatnonzero(np.isnan(control).any(axis=1))):
+            where = "" if self.paths is None else f" on {len(crossed):,} of the paths, first on path {crossed[0]}"
+            raise ValueError(
+                f"`control_bounds` leave no control at t = {k * self.h:g}{where}, or what the policy reads is not "
+                "defined there. The step was not taken. Check the state, or widen the bounds."
+            )
+
+    def _before_zero(self, name: str, history: Any) -> Array:
+        steps = self.policy.history_steps
+        return shaped_history(name, history, self._count, steps + 1, self.policy.state_dim)[:, : max(steps, 1)]
 
     def _call(self, program: Program, inputs: Inputs, row: int) -> tuple[Array, Inputs]:
         control, *registers = program(inputs, row)

@@ -29,9 +29,10 @@ def table(rows: Any) -> Node:
 
 
 def _evaluated(node: Node) -> Node:
-    """An operation on constants, as a constant."""
+    """An operation on constants, as a constant, unless that would be a wider table than theirs."""
     count = max(len(arg.detail) for arg in node.args)
-    if node.op == "interp" and not (node.args[1].fixed and node.args[2].fixed):
+    widens = count > 1 and node.size > sum(arg.size for arg in node.args if not arg.fixed)
+    if widens or (node.op == "interp" and not (node.args[1].fixed and node.args[2].fixed)):
         return node
     rows = [arg.detail if arg.fixed else arg.detail[np.minimum(range(count), len(arg.detail) - 1)] for arg in node.args]
     with np.errstate(all="ignore"):

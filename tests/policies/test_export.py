@@ -56,6 +56,34 @@ def test_a_problems_own_observe(problem, network, tmp_path):
     assert_deployed(problem, random_policy(problem, network), tmp_path)
 
 
+class Rich(Mixed):
+    """Delays off the grid, of expressions, and that move with the time, the state or the control."""
+
+    def observe(self, t, x, u):
+        effort = np.sin(u * x[:2] + t) + u.lag(0.05)
+        return [
+            *(signal.lag(0.3) for signal in (x, u, effort, np.exp(t * x))),
+            *(signal.lag(0.15 + 0.3 * abs(t)) for signal in (x, u, effort, x**2)),
+            *(signal.lag(0.3 + 0.3 * x[0], longest=0.5) for signal in (x, u, effort, x**2)),
+            *(signal.memory(1.0, 0.3) for signal in (x, u, effort, x**2)),
+            *(signal.memory(2.0) for signal in (effort, np.cos(x + t), x.memory(1.0) * u.lag(0.125)[0])),
+            *(signal.integral(lambda s: np.cos(s + t), 0.3) for signal in (effort, np.tanh(x.lag(0.2 + 0.1 * abs(t))))),
+            (x**2).weighted(np.arange(12.0).reshape(2, 2, 3) / 10),
+            x.lag(u[0] + 0.2, longest=0.4).lag(0.25),
+            x.lag(0.05),
+        ]
+
+
+class RichAndShort(Rich):
+    history_length = 0.125
+
+
+@pytest.mark.parametrize("problem", [Rich(), RichAndShort()], ids=["long", "short"])
+@pytest.mark.slow
+def test_every_kind_of_delay(problem, tmp_path):
+    assert_deployed(problem, random_policy(problem, sd.GRU(3, warmup=0.375)), tmp_path)
+
+
 def test_a_problem_without_delay_is_fed_no_history(tmp_path):
     problem = make(drift=lambda t, x, u: u, diffusion=lambda t, x, u: 1.0)
     policy = random_policy(problem, sd.MLP((3,)))

@@ -24,7 +24,9 @@ def export(policy: Policy, path: str | os.PathLike[str], observations: bool | No
     if not os.fspath(path).lower().endswith(".onnx"):
         raise ValueError(f"A policy is exported as ONNX, so the name must end with .onnx, unlike {path}.")
     target = destination(path, overwrite)
-    model = onnx_model(Automaton(policy, bool(observations)))
+    if observations is None:
+        observations = policy.sensed and policy.terms is None and policy.network.inputs != "noise"
+    model = onnx_model(Automaton(policy, observations))
     with replacing(target, overwrite) as temporary:
         temporary.write_bytes(model.SerializeToString())
     return {entry.key: json.loads(entry.value) for entry in model.metadata_props}

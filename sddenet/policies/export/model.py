@@ -70,7 +70,7 @@ class _Writer:
             "history_steps": self.automaton.history_steps,
             "memory_size": self.memory_size,
             "time_step": policy.horizon / policy.steps,
-            "steps": policy.steps,
+            "steps": self.automaton.steps,
         }
 
 
@@ -83,7 +83,8 @@ def onnx_model(automaton: Automaton) -> ModelProto:
     if unfed := -automaton.first - automaton.history_steps:
         memory = writer.caught_up(builder, memory, unfed)
     control, following = writer.call(builder, memory)
-    control = where(memory.columns(0, 1) < policy.steps - automaton.first, control, np.nan)
+    if automaton.steps is not None:
+        control = where(memory.columns(0, 1) < automaton.steps - automaton.first, control, np.nan)
     control.apply("Identity", output=CONTROL)
     following.apply("Identity", output=NEXT_MEMORY)
 
