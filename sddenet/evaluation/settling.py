@@ -22,7 +22,7 @@ from .intervals import mean_and_error
 FEWEST_STEPS = 48
 REACHES = 9  # a window spans this many of the longest delay, so that its run-in spans three
 FADED, FADING_STEPS = 7.0, 512  # discount × time that a first window covers, if that takes no more steps than these
-DOUBLINGS = 10
+GROWTH = 1024  # times its first length, beyond which a problem is taken not to settle
 PROBE_STEPS, FEWEST_PATHS, MOST_PATHS = 2**19, 256, 4096  # a probe's steps over all its paths, and its paths
 SIGNIFICANT = 3.0  # standard errors
 PRECISION = 5e-4  # of an estimate: a smaller change with the length does not matter
@@ -71,11 +71,12 @@ class Probe(NamedTuple):
             change, error = mean_and_error(after - before, sampler.paired)
         return not abs(change) > max(SIGNIFICANT * error, precision * abs(after.mean()))
 
-    def window(self, model: Model, policy: Policy | Rule, steps: int, precision: float = PRECISION) -> Window:
+    def window(
+        self, model: Model, policy: Policy | Rule, steps: int, precision: float = PRECISION, growth: int = GROWTH
+    ) -> Window:
         """From `steps` on, the first length that agrees with twice itself."""
-        for _ in range(DOUBLINGS):
-            if 2 * steps > LONGEST_RUN:
-                break
+        longest = min(growth * steps, LONGEST_RUN // 2 + 1)
+        while steps < longest:
             if self.is_enough(model, policy, steps, precision):
                 return Window(steps, True)
             steps *= 2

@@ -1,0 +1,159 @@
+"""Descents in a row, for problems that leave something to be found: a long enough window, or a penalty.
+
+Any other problem has one descent, on its own model.
+"""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass, replace
+from typing import Any
+
+from sddenet.evaluation.long_runs import check_risk
+from sddenet.evaluation.settling import Probe, first_steps
+from sddenet.methods.method import Context, restored
+from sddenet.methods.pilot import Pilot
+from sddenet.model.traced import LONGEST_RUN, Model
+from sddenet.policies.networks import Network
+from sddenet.policies.policy import Policy
+from sddenet.results.result import Result
+
+from .descent import Descent
+from .pricing import PriceState, Pricing, first_penalty
+from .settings import Settings
+from .starts import Start
+
+RESTARTS = 3
+WINDOW_PRECISION = 5e-3  # of the objective: a window that errs by less does not mislead the policy
+LONGEST_GROWTH = 8  # of the window, from one descent to the next
+HOPELESS = 30.0  # with breaches this many times their target, training starts again under as many times the penalty
+
+FOUND = "Training found a penalty of {:.3g}, which the figures above leave out."
+LENGTHENED = "The problem takes longer than its horizon to settle, so training ran on {:,} steps at a time."
+SHORT_WINDOW = "The horizon is too short for the problem to settle, which may bias the policy. Give it more `steps`."
+UNMET = (
+    "No penalty made the policy keep to the constraint{}. Check that it can be met, "
+    "or give a rule that meets it as `start`."
+)
+
+
+@dataclass(frozen=True)
+class StageState:
+    steps: int
+    penalty: float  # of the descent
+    restarts: int = 0
+    settled: bool | None = None  # whether the window is long enough, once that has been checked for the last time
+
+
+class Stages:
+    """Call `start` or `restore` first. `descent` is the latest."""
+
+    descent: Descent
+    state: StageState
+    price: PriceState | None = None
+
+    def __init__(self, model: Model, settings: Settings, context: Context, origin: Start) -> None:
+        check_risk(model, settings.risk)
+        self.model, self.settings, self.context, self.origin = model, settings, context, origin
+        self.probe = Probe(settings.seed, context.device, poll=context.poll)
+
+    def _model(self, state: StageState) -> Model:
+        model = self.model.over(state.steps) if self.model.stationary else self.model
+        return model.priced(state.penalty) if model.finds_penalty else model
+
+    def _begin(self, state: StageState, first: Network | Policy, origin: Start) -> None:
+        descent = Descent(self._model(state), self.settings, self.context, origin)
+        descent.start(first.on(descent.model) if isinstance(first, Policy) else first)
+        self.descent, self.state = descent, state
+        self.price = PriceState(state.penalty) if self.model.finds_penalty else None
+
+    def start(self, first: Network | Policy) -> None:
+        model, penalty = self.model, self.model.penalty
+        steps = first_steps(model) if model.stationary else model.steps
+        if model.finds_penalty:
+            pilot = Pilot(model.over(steps), self.settings.seed, self.settings.risk, self.context.poll)
+            penalty = self.context.ranks.on_first(lambda: first_penalty(pilot))
+        self._begin(StageState(steps, penalty), first, self.origin)
+
+    def checkpoint(self) -> dict[str, Any]:
+        return self.descent.checkpoint() | {"stage": vars(self.state), "price": self.price and vars(self.price)}
+
+    def restore(self, checkpoint: dict[str, Any]) -> None:
+        """A checkpoint of format 1 has no stages."""
+        self.state = restored(StageState, checkpoint.get("stage", {"steps": self.model.steps, "penalty": 0.0}))
+        self.price = restored(PriceState, checkpoint["price"]) if "price" in checkpoint else None
+        self.descent = Descent(self._model(self.state), self.settings, self.context, self.origin)
+        self.descent.restore(checkpoint)
+
+    @property
+    def _checks_window(self) -> bool:
+        return self.model.stationary and self.state.settled is None
+
+    @property
+    def done(self) -> bool:
+        return self.descent.state.done and not self._checks_window and (self.price is None or self.price.done)
+
+    @property
+    def label(self) -> str | None:
+        """What is being done between descents."""
+        if self.done or not self.descent.state.done:
+            return None
+        return "checking the window" if self._checks_window else "finding the penalty"
+
+    def advance(self) -> bool:
+        """Returns whether the curve has a new point. Work that is cut short leaves no trace."""
+        if not self.descent.state.done:
+            return self.descent.advance()
+        if self._checks_window:
+            self._check_window()
+        elif self.price is not None:
+            self._move_price(self.price)
+        return False
+
+    @property
+    def _may_restart(self) -> bool:
+        return self.state.restarts < RESTARTS and self.settings.schedule.iterations is None
+
+    def _check_window(self) -> None:
+        state, best = self.state, self.descent.state.best
+        needed = self.context.ranks.on_first(
+            lambda: self.probe.window(self.descent.model, best, state.steps, WINDOW_PRECISION, LONGEST_GROWTH).steps
+        )
+        if needed > state.steps and self._may_restart and needed <= LONGEST_RUN // 2:
+            self._begin(replace(state, steps=needed, restarts=state.restarts + 1), best.network, Start(policy=best))
+        else:
+            self.state = replace(state, settled=needed == state.steps)
+
+    def _move_price(self, price: PriceState) -> None:
+        descent, state = self.descent, self.state
+        pricing = Pricing(replace(descent.workshop, softness=descent.softness, name="pricing"), descent.dtype)
+        if not price.legs and price.excess > math.log(HOPELESS) and self._may_restart:
+            raised = replace(state, penalty=state.penalty * HOPELESS, restarts=state.restarts + 1)
+            self._begin(raised, descent.state.best.network, self.origin)
+            return
+        best = replace(descent.state.best, problem=None)
+        descent.state.best, self.price = self.context.ranks.on_first(lambda: pricing.move(best, price))
+
+    def tested(self, policy: Policy) -> Model:
+        """The model to test on: with no penalty but its own, and if it is stationary, for as long as it must run."""
+        if not self.model.stationary:
+            return self.model
+        return self.model.over(self.context.ranks.on_first(lambda: self.probe.settled_steps(self.model, [policy])))
+
+    def conclude(self, result: Result) -> None:
+        """Add what was found to a tested result."""
+        chance = self.model.members.chance
+        if self.state.settled is False:
+            result.levelled_off = None
+            result.notes.append(SHORT_WINDOW)
+        elif self.model.stationary and self.state.steps > first_steps(self.model):
+            result.notes.append(LENGTHENED.format(self.state.steps))
+        if self.price is None or result.test is None:
+            return
+        result.settings = result.settings | {"penalty": self.price.penalty}
+        result.notes.append(FOUND.format(self.price.penalty))
+        if self.price.done and self.price.safe is None:
+            result.levelled_off = None
+            result.notes.append(UNMET.format(" within its `chance`" if chance else ""))
+        if result.constant and result.constant.violations > max(result.test.violations, chance or 0.0):
+            result.constant = None  # without the penalty, it is no fair rival
