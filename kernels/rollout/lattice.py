@@ -1,8 +1,9 @@
 """Brownian increments that cover their distribution more evenly than independent ones do.
 
 Each path alone is a Brownian motion. It is built from coarse to fine: first its end, then its middle given both ends,
-and so on. The first normals, which decide most of its shape, come from a Korobov lattice under a random shift, in an
-order that makes every aligned run of 2^k draws a whole lattice (Hickernell, Hong, L'Ecuyer and Lemieux, 2000).
+and so on. The first normals, which decide most of its shape, come from a Korobov lattice, in an order that makes every
+aligned run of 2^k draws a whole lattice (Hickernell, Hong, L'Ecuyer and Lemieux, 2000). Each 512 draws get a random
+shift of their own: a longer lattice misses some product of two normals altogether, and biases a whole round.
 """
 
 from sddenet.kernels.language.primitives import Real, Rows, Word, features, inline, like, sqrt, sync, where
@@ -11,10 +12,9 @@ from sddenet.kernels.layout import NOISE_SCALE, Job, Tile
 from .noise import normal_pair, threefry
 
 EVEN_PAIRS = 32  # of normals that come from the lattice; the rest are independent
-# Of 700 candidates, the best for the normals' second and fourth moments over 2^8 to 2^17 draws. A poor one is worse
-# than independent draws.
-MULTIPLIER = 7987
-SHIFT_PATH = 2**31  # no path has this number, so its random words can shift the lattice
+LATTICE_BITS = 9
+MULTIPLIER = 179  # the best of all for the normals' second and fourth moments
+SHIFTS = 2**31  # no draw has a number from here on, so their random words can shift the lattices
 
 
 @inline
@@ -30,7 +30,7 @@ def _reversed_bits(word: Word) -> Word:
 def _normals(job: Job, draw: Word, scale: Real, index: int) -> tuple[Real, Real]:
     """A draw's pair number `index`."""
     key0, key1, counter = like(draw, job.key0), like(draw, job.key1), like(draw, index)
-    a, b = threefry(key0, key1, like(draw, SHIFT_PATH) if index < EVEN_PAIRS else draw, counter)
+    a, b = threefry(key0, key1, (draw >> LATTICE_BITS) + SHIFTS if index < EVEN_PAIRS else draw, counter)
     if index < EVEN_PAIRS:
         point = _reversed_bits(draw)
         for _ in range(index):

@@ -30,6 +30,7 @@ class Cell(NamedTuple):
     matrices: list[Matrix]
     window: int = 0  # rows of the carry that hold past observations, oldest first
     ones: tuple[int, ...] = ()  # extra rows that hold a one, for the biases of later layers
+    trends: int = 0  # rows after its output that hold its inputs times powers of the clock
 
 
 @dataclass(frozen=True)
@@ -53,6 +54,12 @@ class Layout:
     def one(self) -> int:
         """The row of the one that follows the inputs."""
         return self.clock + 1
+
+    @property
+    def trend_starts(self) -> range:
+        """The first row of each power's copy of the inputs."""
+        first = self.one + 1 + self.cell.hidden
+        return range(first, first + self.cell.trends, self.observed + 2)
 
     @property
     def size(self) -> int:
