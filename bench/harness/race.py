@@ -37,9 +37,10 @@ MEMORY_METHOD = (
 class Track(contextlib.ExitStack):
     """The rivals' processes, kept from case to case. Each is tuned on the first case of a name, or on every one."""
 
-    def __init__(self, turns: int, seconds: float, *, retune: bool = True) -> None:
+    def __init__(self, turns: int, seconds: float, *, retune: bool = True, yardstick: bool = True) -> None:
         super().__init__()
         self.turns, self.seconds, self.retune = turns, seconds, retune
+        self.yardstick = yardstick  # whether a matrix product races too
         self.pools: dict[tuple[str, int], ProcessPoolExecutor] = {}
         self.own: dict[tuple[str, str], ProcessPoolExecutor] = {}  # for one rival on cases of one name
         self.choices: dict[tuple[str, str], dict[str, Any]] = {}
@@ -101,11 +102,11 @@ class Track(contextlib.ExitStack):
 
     def race(self, case: Case, frameworks: Sequence[str]) -> list[Row]:
         """A row for sddenet, and one for each framework, which must first give sddenet's loss and gradient."""
-        names = [MATRIX, OURS, *frameworks]
+        names = [MATRIX] * self.yardstick + [OURS, *frameworks]
         for name in names:
             self._prepare(name, case)
         errors, times = self._errors(case, frameworks), self._times(case, names)
-        rate, operations = matrix.operations(case.device) / min(times.pop(MATRIX)), case.operations()
+        rate, operations = matrix.operations(case.device) / min(times.pop(MATRIX, [math.nan])), case.operations()
         rows = []
         for name, turns in times.items():
             low, median, high = np.percentile(turns, [25, 50, 75])

@@ -20,8 +20,9 @@ _HOMES = {
     ("control", "jax"): ("jax_scan", "JaxScan"),
     ("control", "torch"): ("torch_loop", "TorchLoop"),
     ("control", "torch-compile"): ("torch_loop", "CompiledTorchLoop"),
+    ("feature", OURS): ("ours", "Ours"),
+    ("feature", "jax"): ("jax_features", "JaxFeature"),
     ("pde", OURS): ("ours_pde", "OursPde"),
-    ("pde", MATRIX): ("matrix", "MatrixProduct"),
     ("pde", "jax"): ("jax_pde", "JaxPde"),
 }
 

@@ -21,7 +21,7 @@ from .jax_step import JaxStep
 _gradients: dict[str, Any] = {}  # compiled, by case
 
 
-def _lstm(w: Any, state: Any, x: Any, t: Any) -> Any:
+def lstm(w: Any, state: Any, x: Any, t: Any) -> Any:
     h, c = state
     inputs = jnp.concatenate([h, x, jnp.full((len(x), 1), t)], 1)
     i, f, g, o = jnp.split(inputs @ w["stacked"] + w["gates.bias"], 4, 1)
@@ -40,24 +40,40 @@ def _shifted(window: Any, newest: Any) -> Any:
     return jnp.concatenate([window[:, newest.shape[1] :], newest], 1)
 
 
-class JaxScan(JaxStep):
+class AdamStep(JaxStep):
+    """A policy's weights, under textbook Adam."""
+
+    def begin_from(self, policy: Policy) -> None:
+        weights = self.weights_of(policy)
+        zeros = jax.tree.map(np.zeros_like, weights)
+        self.begin(weights, (zeros, zeros))
+
+    def weights_of(self, policy: Policy) -> dict[str, Any]:
+        return {name: self.array(value.T) for name, value in parameters(policy.weights).items()}
+
+    def update(self, weights: Any, optimiser: Any, gradient: Any, count: Any) -> tuple[Any, Any]:
+        mean = jax.tree.map(lambda a, g: 0.9 * a + 0.1 * g, optimiser[0], gradient)
+        square = jax.tree.map(lambda a, g: 0.999 * a + 0.001 * g * g, optimiser[1], gradient)
+        first, second = (1 - beta ** count.astype(self.case.dtype) for beta in (0.9, 0.999))
+        weights = jax.tree.map(
+            lambda w, a, b: w - RATE / first * a / (jnp.sqrt(b / second) + 1e-8), weights, mean, square
+        )
+        return weights, (mean, square)
+
+
+class JaxScan(AdamStep):
     def __init__(self, case: Case, **variant: Any) -> None:
         super().__init__(case, **variant)
         self.model, policy = case.build()
         self.equations = equations_for(self.model, Framework(jnp, jax.nn, self.array))
         self.clock = self.array(policy.clock)
-        weights = self._weights(policy)
-        zeros = jax.tree.map(np.zeros_like, weights)
-        self.begin(weights, (zeros, zeros))
-
-    def _weights(self, policy: Policy) -> dict[str, Any]:
-        return {name: self.array(value.T) for name, value in parameters(policy.weights).items()}
+        self.begin_from(policy)
 
     def _warm_up(self, w: Any, history: Any, unroll: int) -> Any:
         width = len(w["recurrent"])
         start = jnp.pad(history[0], ((0, 0), (0, width)))[:, :width]  # the state may be the wider one
         inputs = history[1:-1], self.clock[: -self.model.steps]
-        return jax.lax.scan(lambda s, xt: (_lstm(w, s, *xt), None), (start, start), inputs, unroll=unroll)[0]
+        return jax.lax.scan(lambda s, xt: (lstm(w, s, *xt), None), (start, start), inputs, unroll=unroll)[0]
 
     def _loss(self, w: Any, history: Any, noise: Any, unroll: int) -> Any:
         eq, recurrent, (steps, batch, _), n, m = self.equations, "gates" in w, noise.shape, self.model.n, self.model.m
@@ -70,7 +86,7 @@ class JaxScan(JaxStep):
 
         def advance(carry: Any, inputs: Any) -> Any:
             (x, y, state, window, orders), (t, dw, known) = carry, inputs
-            state = _lstm(w, state, x, t) if recurrent else None
+            state = lstm(w, state, x, t) if recurrent else None
             u = eq.control((_mlp(w, window, t) if state is None else state[0]) @ w["output"] + w["output.bias"])
             delayed = known or ((window[:, :n], window[:, n : 2 * n]) if eq.lags else (None, None))
             new = eq.euler(x, y, delayed[0], u if orders is None else orders[:, :m], dw)
@@ -95,18 +111,9 @@ class JaxScan(JaxStep):
     def shard_gradient(self, weights: Any, key: Any) -> Any:
         return jax.grad(self._loss)(weights, *self.sample(key), self.unroll)
 
-    def update(self, weights: Any, optimiser: Any, gradient: Any, count: Any) -> tuple[Any, Any]:
-        mean = jax.tree.map(lambda a, g: 0.9 * a + 0.1 * g, optimiser[0], gradient)
-        square = jax.tree.map(lambda a, g: 0.999 * a + 0.001 * g * g, optimiser[1], gradient)
-        first, second = (1 - beta ** count.astype(self.case.dtype) for beta in (0.9, 0.999))
-        weights = jax.tree.map(
-            lambda w, a, b: w - RATE / first * a / (jnp.sqrt(b / second) + 1e-8), weights, mean, square
-        )
-        return weights, (mean, square)
-
     def gradient(self, policy: Policy, history: Array, noise: Array) -> tuple[float, dict[str, Array]]:
         inputs = (self.array(array.swapaxes(0, 1)) for array in (history, noise))
         key = repr(dataclasses.replace(self.case, batch=len(noise)))
         _gradients.setdefault(key, jax.jit(jax.value_and_grad(functools.partial(self._loss, unroll=1))))
-        loss, gradient = _gradients[key](self._weights(policy), *inputs)
+        loss, gradient = _gradients[key](self.weights_of(policy), *inputs)
         return float(loss), {name: np.asarray(value).T for name, value in gradient.items()}

@@ -39,9 +39,9 @@ def run(cases: Sequence[Case], frameworks: Sequence[str], turns: int, memory: bo
 
 
 def beside_jax(title: str, cases: Sequence[Case], turns: int, out: Path) -> None:
-    """A shorter table, with no memory and no plot."""
+    """A shorter table, with no matrix product, no memory and no plot."""
     rows = []
-    with Track(turns, TURN) as track:
+    with Track(turns, TURN, yardstick=False) as track:
         for case in cases:
             report.progress(case.name)
             rows += track.race(case, ["jax"])

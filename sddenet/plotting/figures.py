@@ -127,7 +127,9 @@ def _of_policy(
     }
     source = responses.Responses(result, [known["x"].index(name) for name in states], ends)
     found = [source.at(k) for k in responses.steps_at(result, times)]
-    settings = [{"responses": found, "control": known["u"].index(name), "names": [*states, name]} for name in controls]
+    settings: list[dict[str, Any]] = [
+        {"responses": found, "control": known["u"].index(name), "names": [*states, name]} for name in controls
+    ]
     if len(states) == 1:
         return _wrapped([partial(panels.control_curves, **own, legend=not i) for i, own in enumerate(settings)])
     maps = (_wrapped([partial(panels.control_map, **own, index=i) for i in range(len(found))]) for own in settings)

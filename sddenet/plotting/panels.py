@@ -210,7 +210,9 @@ def control_map(axes: Axes, responses: Sequence[Response], index: int, control: 
     time, (across, up), controls, states, taken = responses[index]
     if controls is not None:
         axes.pcolormesh(across, up, controls[..., control].T, norm=colours, rasterized=True)
-    dots = axes.scatter(*states.T, 9, taken[:, control], norm=colours, edgecolors="white", linewidths=0.3)
+    dots = axes.scatter(
+        states[:, 0], states[:, 1], 9, taken[:, control], norm=colours, edgecolors="white", linewidths=0.3
+    )
     axes.set(xlim=_span(across), ylim=_span(up))
     axes.set_title(f"t = {time:.4g}" + f", {ONLY_SAMPLES}" * (controls is None), fontsize="medium")
     _name(axes, names[0], names[1])

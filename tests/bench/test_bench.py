@@ -13,6 +13,7 @@ import sddenet as sd
 from bench.device import checks, gpu
 from bench.harness import parity, settings, tuning, worker
 from bench.harness.cases import PAPER, Case
+from bench.harness.feature_cases import FEATURES, FeatureCase
 from bench.harness.pde_cases import PdeCase
 from bench.harness.race import Track
 from bench.rivals import rival_class
@@ -195,3 +196,13 @@ def test_jax_gives_our_gradient_of_a_pde_step(name):
     case = PdeCase(name, 16)
     theirs, ours = (rival_class(rival, "pde")(case).gradient(*case.parity_inputs()) for rival in ("jax", "sddenet"))
     parity.require_same(name, theirs, ours, case.dtype)
+
+
+@pytest.mark.parametrize("name", FEATURES)
+@pytest.mark.slow
+def test_jax_gives_our_gradient_with_each_feature(name, monkeypatch):
+    pytest.importorskip("jax")
+    case, theirs = FeatureCase(name, 32, "float64"), rival_class("jax", "feature")
+    monkeypatch.setattr(theirs, "begin", lambda *state: None)  # which would compile a whole step
+    inputs = case.parity_inputs()
+    parity.require_same(name, theirs(case).gradient(*inputs), Ours(case).gradient(*inputs), case.dtype)
