@@ -167,6 +167,8 @@ class FeatureCase(Case):
 
     def build(self) -> tuple[Model, Policy]:
         model = Model(FEATURES[self.name]())
+        if model.members.chance:  # training looks for the penalty, and this is one of its trials
+            model = model.priced(Chance.penalty)
         policy = new_policy(model, sd.LSTM(UNITS, 0.0, inputs="state", plain=True), False, np.random.default_rng(0))
         smoother = Smoother(model)
         if ones := [1.0] * sum(jump.size for jump in smoother.jumps):

@@ -101,7 +101,7 @@ class Stop(Plant):
 
 class Chance(Plant):
     def loss(self, x: Any, u: Any) -> Any:
-        return super().loss(x, u) + self.p.penalty * (1 - jnp.prod(1 - _jump(x[1:] - self.p.edge), 0))
+        return super().loss(x, u) + self.p.penalty * _jump(x[1:].max(0) - self.p.edge)
 
 
 class Discount(Plant):
