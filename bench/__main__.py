@@ -14,7 +14,7 @@ from sddenet.engine.device import DTYPES, core_count
 from sddenet.kernels.targets.cpu.simd import host_simd
 from sddenet.problems import BUILT_IN
 
-from .accuracy import hybrid, pdes
+from .accuracy import hybrid, language, pdes
 from .accuracy import training as accuracy
 from .accuracy.hard.picture import wall_command
 from .accuracy.hard.table import hard_command
@@ -122,6 +122,7 @@ def pdes_command(**options: Any) -> None:
 
 main.add_command(hybrid.hybrid_command)
 main.add_command(hard_command)
+main.add_command(language.language_command)
 main.add_command(wall_command)
 main.add_command(neon.neon_command)
 
