@@ -28,6 +28,7 @@ class Sizes(NamedTuple):
     track_count: int
     next_state: int  # its first row among a step's outputs
     observed: int
+    window: int  # rows of the carry that hold past observations
     windowed: int  # observed values that enter the window
     units: int  # of the cell
     activation: int
@@ -130,7 +131,8 @@ class TrackPlaces(NamedTuple):
     path: int
     components: int
     output: int
-    past: int  # where its points up to time 0 lie
+    points: int  # up to time 0, that are read
+    past: int  # where they lie
     drawn: int  # whether that is in each path's history, or among the reals
 
 
@@ -143,13 +145,16 @@ class Layer(NamedTuple):
     target: int
     first: int
     weights: int
+    rectified: int = 0  # whether its output goes through a ReLU
+    rectified_source: int = 0  # whether its input has come through one
 
 
 class LayerStorage(NamedTuple):
-    """The CPU sets the first two, and a GPU the rest."""
+    """The CPU sets the first three, and a GPU the rest."""
 
     gradient: int = 0
     flipped: int = 0  # whether the gradient is stored transposed
+    loose: int = 0  # of its columns, as stored, that are in no panel
     packed: int = 0
     bands: int = 0  # that a warp takes at once
     packed_back: int = 0  # the same for the transpose
@@ -161,6 +166,7 @@ class BlockPlaces(NamedTuple):
 
     frame: int  # a row of scratch, as is `results`
     results: int
+    first: int  # frame on the tape
     kept: int  # rows of a frame on the tape
     training: int
     reals_count: int
@@ -183,7 +189,9 @@ INDEPENDENT, GIVEN, EVEN = range(3)  # sources of the increments
 STEP_SIZE, NOISE_SCALE, SIGN, PENALTY, RISK_SLOPE, RISK_LEVEL = range(6)  # reals at `plan.numbers`
 COST, SHORTFALL, APPLIED = range(3)  # rows of a step's outputs
 OBJECTIVE, VIOLATION, WEIGHT, RESULT_ROWS = range(4)  # what a tile reports for each path
-GRADIENT_FRAMES = 4  # frames per update of the weights' gradient on the CPU, taken while they are in cache
+GRADIENT_FRAMES = (
+    4  # a power of two: frames that the CPU adds to the gradient at once, while they are in cache
+)
 
 
 class Tile(NamedTuple):

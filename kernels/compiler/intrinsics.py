@@ -245,9 +245,15 @@ for _name in "sin", "cos", "tan", "asin", "acos", "atan", "erf", "erfc":
 # CPU only
 
 
+@defines(p.as_numbers, lambda rows: RowsType(rows.lanes.element, 1, 1))
 @defines(p.scalars, lambda rows: RowsType(rows.lanes.element, rows.lanes.width, 1))
 def _scalars(context: Any, builder: Any, signature: Any, args: Any) -> Any:
     return args[0]
+
+
+@defines(p.as_ints, lambda rows: RowsType("int32", 1, 1))
+def _as_ints(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+    return builder.bitcast(args[0], INT32.as_pointer())
 
 
 @defines(p.pointer, lambda address, rows: rows)

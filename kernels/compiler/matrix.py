@@ -23,31 +23,37 @@ def _block_rows(context: Any, builder: Any, signature: Any, args: Any) -> Any:
     return INT64(_most_rows(builder, signature.args[0]))
 
 
-def _block(builder: Any, kind: RowsType, b_kind: RowsType, rows: int, args: Any) -> None:
+def _listed(builder: Any, numbers: Any, index: Any) -> Any:
+    return index if numbers is None else builder.zext(builder.load(builder.gep(numbers, [index])), INT64)
+
+
+def _block(builder: Any, kind: RowsType, b_kind: RowsType, rows: int, args: Any, lists: tuple[Any, Any]) -> None:
     out, out_row, a, a_row, a_col, b, _, depth, segments, a_jump, keep = args
-    targets = [row_address(builder, kind, out, builder.mul(out_row, INT64(r))) for r in range(rows)]
+    numbers = [_listed(builder, lists[0], INT64(r)) for r in range(rows)]
+    targets = [row_address(builder, kind, out, builder.mul(out_row, r)) for r in numbers]
     totals = [cgutils.alloca_once_value(builder, ir.Constant(kind.lanes.llvm, None)) for _ in targets]
     with builder.if_then(keep):
         for target, total in zip(targets, totals, strict=True):
             builder.store(load(builder, kind, target), total)
     with cgutils.for_range(builder, segments) as segment:
         a_start = builder.gep(a, [builder.mul(segment.index, a_jump)])
+        lines = [builder.gep(a_start, [builder.mul(a_row, r)]) for r in numbers]
         b_start = row_address(builder, b_kind, b, builder.mul(segment.index, depth))
         with cgutils.for_range(builder, depth) as k:
-            vector = load(builder, b_kind, row_address(builder, b_kind, b_start, k.index))
-            column = builder.gep(a_start, [builder.mul(k.index, a_col)])
-            for r, total in enumerate(totals):
-                weight = builder.load(builder.gep(column, [builder.mul(a_row, INT64(r))]))
+            inner = _listed(builder, lists[1], k.index)
+            vector = load(builder, b_kind, row_address(builder, b_kind, b_start, inner))
+            column = builder.mul(inner, a_col)
+            for line, total in zip(lines, totals, strict=True):
+                weight = builder.load(builder.gep(line, [column]))
                 term = builder.fmul(splat(builder, weight, kind.lanes.width), vector, flags=FUSE)
                 builder.store(builder.fadd(term, builder.load(total), flags=FUSE), total)
     for target, total in zip(targets, totals, strict=True):
         store(builder, kind, target, builder.load(total))
 
 
-@defines(p.multiply, lambda out, out_row, a, a_row, a_col, b, rows, depth, segments, a_jump, keep: types.none)
-def _multiply(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+def _blocks(builder: Any, kinds: Any, args: Any, lists: tuple[Any, Any]) -> None:
     """One unrolled block for each number of rows; a constant `rows` leaves only its own."""
-    kind = signature.args[0]
+    kind = kinds[0]
     args = [builder.sext(arg, INT64) if arg.type == INT32 else arg for arg in args]
     done = builder.append_basic_block("done")
     switch = builder.switch(args[6], done)
@@ -55,9 +61,23 @@ def _multiply(context: Any, builder: Any, signature: Any, args: Any) -> Any:
         case = builder.append_basic_block(f"rows{rows}")
         switch.add_case(INT64(rows), case)
         builder.position_at_end(case)
-        _block(builder, kind, signature.args[5], rows, args)
+        _block(builder, kind, kinds[5], rows, args, lists)
         builder.branch(done)
     builder.position_at_end(done)
+
+
+@defines(p.multiply, lambda out, out_row, a, a_row, a_col, b, rows, depth, segments, a_jump, keep: types.none)
+def _multiply(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+    _blocks(builder, signature.args, args, (None, None))
+    return context.get_dummy_value()
+
+
+@defines(
+    p.multiply_listed,
+    lambda listed, inner, out, out_row, a, a_row, a_col, b, rows, depth, segments, a_jump, keep: types.none,
+)
+def _multiply_listed(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+    _blocks(builder, signature.args[2:], args[2:], (args[0], None if signature.args[1] == types.none else args[1]))
     return context.get_dummy_value()
 
 

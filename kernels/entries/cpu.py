@@ -10,6 +10,7 @@ import numpy as np
 
 from sddenet.kernels.language.primitives import (
     Rows,
+    as_numbers,
     atomic_add,
     atomic_load,
     atomic_store,
@@ -24,6 +25,7 @@ from sddenet.kernels.language.primitives import (
 )
 from sddenet.kernels.layout import PLAN, RESULT_ROWS, Job, Tile
 from sddenet.kernels.rollout.loop import rollout
+from sddenet.kernels.targets.cpu.gradients import unpack
 from sddenet.kernels.targets.cpu.tiles import Tape
 
 
@@ -37,8 +39,8 @@ class LaunchInputs(NamedTuple):
 
 _CHANGING = *Job._fields, *LaunchInputs._fields
 _STANDING = (
-    "shares frames_size gradient_size "
-    "ints reals paths frames scratch results gradient "  # addresses of buffers
+    "shares sums_size frames_size mask saved_size saved_rows shift "
+    "ints reals paths frames saved scratch results sums gradients "  # addresses of buffers
     "observe cell step terminal"  # and of functions
 )
 ORDER = np.dtype([(name, np.int64) for name in (*_CHANGING, *_STANDING.split())], align=True)
@@ -52,9 +54,9 @@ def _run_share(board: Rows, share: int, rows: Rows, reals: Rows, ints: Rows) -> 
     job = Job(o.key0, o.key1, o.first, o.count, o.paired, o.history_stride, o.source, o.risk, o.backward, o.recording)
     ints = pointer(o.ints, ints)
     plan, width = struct_at(ints, PLAN), tile_width(rows)
-    gradient = pointer(o.gradient, rows)[share * o.gradient_size :]
-    for i in range(o.gradient_size if o.fresh else 0):
-        gradient[i] = 0.0
+    sums, frames = pointer(o.sums, rows)[share * o.sums_size :], pointer(o.frames, rows)[share * o.frames_size :]
+    for i in range(o.sums_size if o.fresh else 0):
+        sums[i] = 0.0
     each = (job.count + width - 1) // width
     tiles = each * o.policies
     for index in range(tiles * share // o.shares, tiles * (share + 1) // o.shares):
@@ -68,12 +70,14 @@ def _run_share(board: Rows, share: int, rows: Rows, reals: Rows, ints: Rows) -> 
             pointer(o.scratch, rows)[share * plan.scratch_size :],
             pointer(o.results, rows)[index * RESULT_ROWS :],
         )
-        mask = -1 if o.frames_size > 2 * plan.frame_size else 1
+        saved = pointer(o.saved, rows)[slot * o.saved_size :]
         rollout(
-            tile, Tape(pointer(o.frames, rows)[slot * o.frames_size :], mask, gradient), job,
+            tile, Tape(frames, o.mask, sums, saved, o.saved_rows, o.shift), job,
             pointer(o.history, reals), pointer(o.noise, reals), index % each * width,
             function(o.observe), function(o.cell), function(o.step), function(o.terminal),
         )  # fmt: skip
+    if job.backward:
+        unpack(as_numbers(pointer(o.gradients, rows))[share * plan.weight_count :], plan, ints, sums)
 
 
 @inline

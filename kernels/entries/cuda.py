@@ -26,7 +26,7 @@ PATCH_SIZE = PATCH.itemsize // 4
 
 
 @inline
-def no_cell(tile: Tile, frame: Rows, other: Rows, acting: bool, backward: bool) -> None:
+def no_cell(tile: Tile, frame: Rows, other: Rows, k: int, backward: bool) -> None:
     """Stands in for the cell of a policy that has none; `plan.has_cell` keeps it from running."""
 
 

@@ -20,6 +20,11 @@ LOG_SINGLE, LOG_DOUBLE = (tuple(2 / (2 * n + 1) for n in range(terms)) for terms
 # Minimax fit of tanh(x)/x in x^2 on [0, 9], with a relative error of 2.2e-8 before rounding.
 TANH_TOP = (1.0, 0.1338397772, 0.003498993047, 2.066121246e-05, 1.341975183e-08)
 TANH_BOTTOM = (1.0, 0.4671729921, 0.02589019486, 0.0003291033408, 7.80470084e-07)
+# The same fit for sigmoid(x) - 1/2 = tanh(x/2)/2, scaled so that the bottom starts with an addition.
+SIGMOID_TOP, SIGMOID_BOTTOM = (
+    tuple(factor * c * 4.0 ** (4 - n) / TANH_BOTTOM[4] for n, c in enumerate(side))
+    for factor, side in ((0.25, TANH_TOP), (1.0, TANH_BOTTOM))
+)
 
 
 @inline
@@ -142,6 +147,9 @@ def bounded_tanh(x: Real) -> Real:
 @inline
 def sigmoid(x: Real) -> Real:
     """For gates: small in absolute error. `expit` is small in relative error too."""
+    if is_single(x):
+        x = clip(x, like(x, -18.0), like(x, 18.0))
+        return 0.5 + quotient(x * horner(x * x, SIGMOID_TOP), horner(x * x, SIGMOID_BOTTOM))
     return 0.5 + 0.5 * tanh(0.5 * x)
 
 

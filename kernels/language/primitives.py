@@ -264,6 +264,10 @@ def _compiled_only(name: str) -> Callable[..., Any]:
 
 
 scalars = _compiled_only("scalars")  # (rows): the same memory, one number at a time
+as_numbers = _compiled_only("as_numbers")  # (rows): the same memory, as single numbers that can be written
+as_ints = _compiled_only("as_ints")  # (rows): the same memory, as integers
+# (rows, inner, *arguments): `multiply`, where the lists `rows` and `inner`, if that is not None, give each r and k
+multiply_listed = _compiled_only("multiply_listed")
 transpose = _compiled_only("transpose")  # (out, rows): a square block, as wide as the tile
 block_rows = _compiled_only("block_rows")  # (rows): the most rows that `multiply` takes
 pointer = _compiled_only("pointer")  # (address, rows): a pointer with the type of rows

@@ -7,9 +7,9 @@ A frame lays the network out as
 so that the cell reads `carry | inputs` and the output layer reads `inputs | hidden`, each in one
 product. A cell has two kernels, which both end on a barrier:
 
-    forward(tile, frame, following, acting) fill `hidden`, and the next frame's carry and memory
-    adjoint(tile, frame, adj, acting)       from adj's hidden, carry and memory to its inputs, carry
-                                            and memory, leaving each layer's output adjoint in the frame
+    forward(tile, frame, following, k)  fill `hidden`, and the next frame's carry and memory
+    adjoint(tile, frame, adj, k)        from adj's hidden, carry and memory to its inputs, carry
+                                        and memory, leaving each layer's output adjoint in the frame
 
-`acting` is false while the history is read.
+`k` is the step, which is negative while the history is read.
 """

@@ -4,7 +4,7 @@ from typing import Any
 
 from sddenet.kernels.language.primitives import Rows, inline
 from sddenet.kernels.layout import Tile
-from sddenet.kernels.targets import dense
+from sddenet.kernels.targets import dense, dense_back
 
 
 @inline
@@ -13,9 +13,26 @@ def dense_forward(tile: Tile, layer: Any, frame: Rows, out: Rows) -> None:
 
 
 @inline
-def dense_adjoint(tile: Tile, layer: Any, frame: Rows, adj: Rows) -> None:
-    """Add the input's adjoint to `adj`, from the output's at `frame[layer.target:]`.
+def settled_rows(tile: Tile, k: int) -> int:
+    """The rows at the start of a window that hold, at step k, what was seen up to time 0, which no weight changes."""
+    return max(tile.plan.window - max(k - 1, 0) * tile.plan.windowed, 0)
+
+
+@inline
+def wanted_rows(tile: Tile, layer: Any, k: int) -> tuple[int, int]:
+    """Where among a layer's inputs an adjoint is of use: not for the history, the clock or the one after it."""
+    plan = tile.plan
+    if layer.source + layer.cols > plan.hidden:
+        return 0, layer.cols
+    first, last = plan.carry + settled_rows(tile, k), plan.inputs + (plan.observed if k > 0 else 0)
+    return max(first - layer.source, 0), min(last - layer.source, layer.cols)
+
+
+@inline
+def dense_adjoint(tile: Tile, layer: Any, frame: Rows, adj: Rows, k: int) -> None:
+    """Add the input's adjoint at step k to `adj`, from the output's at `frame[layer.target:]`.
 
     That stays on the tape, from which the target forms the weights' gradient.
     """
-    dense(adj[layer.source :], tile, layer, True, frame[layer.target :], True)
+    first, last = wanted_rows(tile, layer, k)
+    dense_back(adj[layer.source :], tile, layer, frame[layer.target :], first, last)

@@ -11,7 +11,7 @@ from .dense import dense_adjoint, dense_forward
 
 
 @inline
-def forward(tile: Tile, frame: Rows, following: Rows, acting: bool) -> None:
+def forward(tile: Tile, frame: Rows, following: Rows, k: int) -> None:
     plan, gates = tile.plan, frame[tile.plan.adjoints :]
     units, hidden, old, new = plan.units, frame[plan.hidden :], frame[plan.carry :], following[plan.carry :]
     for index in unrolled(3):
@@ -28,7 +28,7 @@ def forward(tile: Tile, frame: Rows, following: Rows, acting: bool) -> None:
 
 
 @inline
-def adjoint(tile: Tile, frame: Rows, adj: Rows, acting: bool) -> None:
+def adjoint(tile: Tile, frame: Rows, adj: Rows, k: int) -> None:
     plan, gates = tile.plan, frame[tile.plan.adjoints :]
     units, old, adj_hidden, adj_carry = plan.units, frame[plan.carry :], adj[plan.hidden :], adj[plan.carry :]
     for j in features(units):
@@ -41,5 +41,5 @@ def adjoint(tile: Tile, frame: Rows, adj: Rows, acting: bool) -> None:
         adj_carry[j] = adj_output * z
     sync()
     for index in unrolled(3):
-        dense_adjoint(tile, layer_at(tile, index), frame, adj)
+        dense_adjoint(tile, layer_at(tile, index), frame, adj, k)
         sync()

@@ -1,7 +1,7 @@
 """Long short-term memory, equation (6) of Han & Hu. Gates: forget, input, output, candidate."""
 
 from sddenet.kernels.language.elementary import sigmoid, tanh
-from sddenet.kernels.language.primitives import Real, Rows, features, inline, sync
+from sddenet.kernels.language.primitives import Real, Rows, features, inline, quotient, sync, where
 from sddenet.kernels.layout import Tile, layer_at
 
 from .dense import dense_adjoint, dense_forward
@@ -17,20 +17,20 @@ def unit_forward(gates: Rows, units: int, old: Real) -> tuple[Real, Real]:
 
 
 @inline
-def unit_adjoint(gates: Rows, units: int, old: Real, adj_output: Real, adj_new: Real) -> Real:
+def unit_adjoint(gates: Rows, units: int, old: Real, output: Real, adj_output: Real, adj_new: Real) -> Real:
     """The old memory's adjoint. The gates are overwritten with those of their pre-activations."""
     f, i, o, g = gates[0], gates[units], gates[2 * units], gates[3 * units]
-    squashed = tanh(f * old + i * g)
-    adj_new += adj_output * o * (1.0 - squashed * squashed)
+    squashed = where(o == 0.0, 0.0, quotient(output, o))  # which costs less than the tanh again
+    adj_new += adj_output * (o - output * squashed)
     gates[0] = adj_new * old * f * (1.0 - f)
     gates[units] = adj_new * g * i * (1.0 - i)
-    gates[2 * units] = adj_output * squashed * o * (1.0 - o)
+    gates[2 * units] = adj_output * output * (1.0 - o)
     gates[3 * units] = adj_new * i * (1.0 - g * g)
     return adj_new * f
 
 
 @inline
-def forward(tile: Tile, frame: Rows, following: Rows, acting: bool) -> None:
+def forward(tile: Tile, frame: Rows, following: Rows, k: int) -> None:
     plan, gates = tile.plan, frame[tile.plan.adjoints :]
     units, hidden, carry, old, new = (
         plan.units,
@@ -48,7 +48,7 @@ def forward(tile: Tile, frame: Rows, following: Rows, acting: bool) -> None:
 
 
 @inline
-def adjoint(tile: Tile, frame: Rows, adj: Rows, acting: bool) -> None:
+def adjoint(tile: Tile, frame: Rows, adj: Rows, k: int) -> None:
     plan, gates = tile.plan, frame[tile.plan.adjoints :]
     units, old, adj_hidden, adj_carry, adj_memory = (
         plan.units,
@@ -58,8 +58,9 @@ def adjoint(tile: Tile, frame: Rows, adj: Rows, acting: bool) -> None:
         adj[plan.memory :],
     )
     for j in features(units):
-        adj_memory[j] = unit_adjoint(gates[j:], units, old[j], adj_hidden[j] + adj_carry[j], adj_memory[j])
+        output, adj_output = frame[plan.hidden + j], adj_hidden[j] + adj_carry[j]
+        adj_memory[j] = unit_adjoint(gates[j:], units, old[j], output, adj_output, adj_memory[j])
         adj_carry[j] = 0.0
     sync()
-    dense_adjoint(tile, layer_at(tile, 0), frame, adj)
+    dense_adjoint(tile, layer_at(tile, 0), frame, adj, k)
     sync()

@@ -6,9 +6,10 @@ Each hidden layer but the last lies among the extra rows, followed by a one for 
 
 from sddenet.kernels.language.primitives import Rows, features, inline, sync, unrolled
 from sddenet.kernels.layout import Tile, layer_at
+from sddenet.kernels.targets import sparse_dense, sparse_dense_back
 
 from .activations import GROUPSORT, activate, chain
-from .dense import dense_adjoint, dense_forward
+from .dense import dense_adjoint, dense_forward, settled_rows, wanted_rows
 
 
 @inline
@@ -17,17 +18,21 @@ def output_row(tile: Tile, index: int) -> int:
 
 
 @inline
-def forward(tile: Tile, frame: Rows, following: Rows, acting: bool) -> None:
+def forward(tile: Tile, frame: Rows, following: Rows, k: int) -> None:
     plan, kind = tile.plan, tile.plan.activation
-    newer, window = frame[plan.carry + plan.windowed :], following[plan.carry :]
-    for j in features(plan.inputs - plan.carry):
+    unseen = max(-k - 1, 0) * plan.windowed  # rows that are still to be filled as the history is read
+    newer, window = frame[plan.carry + unseen + plan.windowed :], following[plan.carry + unseen :]
+    for j in features(plan.window - unseen):
         window[j] = newer[j]
-    if not acting:
+    if k < 0:
         return
     for index in unrolled(plan.layer_count - 1):
         layer, out = layer_at(tile, index), frame[output_row(tile, index) :]
         z = frame[layer.target :] if kind == GROUPSORT else out  # a sort cannot be undone from its output
-        dense_forward(tile, layer, frame, z)
+        if layer.rectified_source:
+            sparse_dense(z, tile, layer, frame[layer.source :])
+        else:
+            dense_forward(tile, layer, frame, z)
         sync()
         activate(kind, out, z, layer.rows)
         for j in features(1 if index + 2 < plan.layer_count else 0):
@@ -36,7 +41,7 @@ def forward(tile: Tile, frame: Rows, following: Rows, acting: bool) -> None:
 
 
 @inline
-def adjoint(tile: Tile, frame: Rows, adj: Rows, acting: bool) -> None:
+def adjoint(tile: Tile, frame: Rows, adj: Rows, k: int) -> None:
     """`passed`, just beyond the adjoint frame, hands the window's adjoint to the step before."""
     plan, kind = tile.plan, tile.plan.activation
     for done in unrolled(plan.layer_count - 1):
@@ -47,11 +52,16 @@ def adjoint(tile: Tile, frame: Rows, adj: Rows, acting: bool) -> None:
         sync()
         for j in features(layer.rows):
             adj_out[j] = 0.0
-        dense_adjoint(tile, layer, frame, adj)
+        if layer.rectified:
+            first, last = wanted_rows(tile, layer, k)
+            sparse_dense_back(adj[layer.source :], tile, layer, adj_z, first, last, frame[layer.source :])
+        else:
+            dense_adjoint(tile, layer, frame, adj, k)
         sync()
-    size, step = plan.inputs - plan.carry, plan.windowed
+    first, step = settled_rows(tile, k + 1), plan.windowed
+    size = plan.window - first
     if size > 0:
-        window, passed = adj[plan.carry :], adj[plan.adjoints :]
+        window, passed = adj[plan.carry + first :], adj[plan.adjoints + first :]
         for j in features(size):
             window[step + j] += passed[j]
         sync()

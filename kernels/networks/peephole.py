@@ -9,7 +9,7 @@ from .lstm import unit_adjoint, unit_forward
 
 
 @inline
-def forward(tile: Tile, frame: Rows, following: Rows, acting: bool) -> None:
+def forward(tile: Tile, frame: Rows, following: Rows, k: int) -> None:
     plan, gates = tile.plan, frame[tile.plan.adjoints :]
     units, hidden, old, new = plan.units, frame[plan.hidden :], frame[plan.carry :], following[plan.carry :]
     for index in unrolled(2):
@@ -21,12 +21,12 @@ def forward(tile: Tile, frame: Rows, following: Rows, acting: bool) -> None:
 
 
 @inline
-def adjoint(tile: Tile, frame: Rows, adj: Rows, acting: bool) -> None:
+def adjoint(tile: Tile, frame: Rows, adj: Rows, k: int) -> None:
     plan, gates = tile.plan, frame[tile.plan.adjoints :]
     units, old, adj_hidden, adj_carry = plan.units, frame[plan.carry :], adj[plan.hidden :], adj[plan.carry :]
     for j in features(units):
-        adj_carry[j] = unit_adjoint(gates[j:], units, old[j], adj_hidden[j], adj_carry[j])
+        adj_carry[j] = unit_adjoint(gates[j:], units, old[j], frame[plan.hidden + j], adj_hidden[j], adj_carry[j])
     sync()
     for index in unrolled(2):
-        dense_adjoint(tile, layer_at(tile, index), frame, adj)
+        dense_adjoint(tile, layer_at(tile, index), frame, adj, k)
         sync()

@@ -15,13 +15,13 @@ from .mlp import output_row
 
 
 @inline
-def forward(tile: Tile, frame: Rows, following: Rows, acting: bool) -> None:
+def forward(tile: Tile, frame: Rows, following: Rows, k: int) -> None:
     plan, mirror = tile.plan, frame[tile.plan.mirror :]
     for j in features(plan.adjoints - plan.inputs):
         mirror[plan.inputs + j] = 0.0
     for j in features(1):
         mirror[plan.raw + j] = 1.0
-    mlp.forward(tile, frame, following, acting)
+    mlp.forward(tile, frame, following, k)
     sync()
     for done in unrolled(plan.layer_count):
         index = plan.layer_count - 1 - done
@@ -38,7 +38,7 @@ def forward(tile: Tile, frame: Rows, following: Rows, acting: bool) -> None:
 
 
 @inline
-def adjoint(tile: Tile, frame: Rows, adj: Rows, acting: bool) -> None:
+def adjoint(tile: Tile, frame: Rows, adj: Rows, k: int) -> None:
     plan, mirror = tile.plan, frame[tile.plan.mirror :]
     tangent = mirror[plan.inputs + plan.mirror :]  # spare rows, after the mirror image
     for j in features(plan.observed):
@@ -57,4 +57,4 @@ def adjoint(tile: Tile, frame: Rows, adj: Rows, acting: bool) -> None:
         for j in features(1 if index + 2 < plan.layer_count else 0):
             mirror[row + layer.rows + j] = 0.0
         sync()
-    mlp.adjoint(tile, frame, adj, acting)
+    mlp.adjoint(tile, frame, adj, k)

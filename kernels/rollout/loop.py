@@ -32,7 +32,16 @@ from sddenet.kernels.layout import (
     layer_at,
 )
 from sddenet.kernels.networks.dense import dense_adjoint, dense_forward
-from sddenet.kernels.targets import advance_frame, finish_frame, frame_at, next_frame, restore_frame
+from sddenet.kernels.targets import (
+    advance_frame,
+    finish_frame,
+    frame_at,
+    next_frame,
+    restore_frame,
+    rewind,
+    save_frame,
+    segment_start,
+)
 
 from .controls import controls_adjoint, controls_forward
 from .delays import delays_adjoint, delays_forward
@@ -141,17 +150,17 @@ def _score_adjoint(tile: Tile, weight: Any, share: Any, constrained: bool) -> No
 
 @inline
 def _forward(
-    tile: Tile, tape: Any, job: Job, path: Word, observe: Function, cell: Function, step: Function, terminal: Function
-) -> None:
-    plan = tile.plan
-    frame = frame_at(tile, tape, 0)
-    _first_frame(tile, job, frame, path)
-    for s in range(plan.warm + plan.steps):
+    tile: Tile, tape: Any, job: Job, path: Word, first: int, last: int, scoring: bool,
+    observe: Function, cell: Function, step: Function,
+) -> None:  # fmt: skip
+    """From frame `first`, whose past and carry are in place, to those of frame `last`."""
+    plan, frame = tile.plan, frame_at(tile, tape, first)
+    for s in range(first, last):
         k, following = s - plan.warm, next_frame(tile, tape, s)
         _run(observe, tile, plan.observe, frame, k, False)
         _inputs_forward(tile, frame, s)
         if plan.has_cell:
-            cell(tile, frame, following, k >= 0, False)
+            cell(tile, frame, following, k, False)
         if k >= 0:
             if plan.layer_count:
                 dense_forward(tile, layer_at(tile, plan.layer_count - 1), frame, frame[plan.raw :])
@@ -160,30 +169,47 @@ def _forward(
             sync()
             _run(step, tile, plan.step, frame, k, False)
             tracks_forward(tile, frame, k)
-            _score(tile, tile.reals[plan.numbers + STEP_SIZE], k > 0)
+            if scoring:
+                _score(tile, tile.reals[plan.numbers + STEP_SIZE], k > 0)
             sync()
         _past_forward(tile, frame, following, k + 1)
         step_noise(tile, job, following, path, k + 1)
+        save_frame(tile, tape, s)
         frame = advance_frame(tile, tape, s)
+
+
+@inline
+def _end(tile: Tile, tape: Any, job: Job, terminal: Function) -> None:
+    """Complete each path's score, and give it its weight in the gradient."""
+    plan, numbers = tile.plan, tile.reals[tile.plan.numbers :]
+    frame = frame_at(tile, tape, plan.warm + plan.steps)
+    save_frame(tile, tape, plan.warm + plan.steps)
     _run(terminal, tile, plan.terminal, frame, plan.steps, False)
     _score(tile, 1.0, True)
     for _ in features(1):  # a state stays non-finite once it is, even if the objective hides that
         for i in range(plan.n):
             tile.results[OBJECTIVE] += 0.0 * frame[plan.x + i]
+        excess = numbers[SIGN] * tile.results[OBJECTIVE] - numbers[RISK_LEVEL]
+        tile.results[WEIGHT] = path_weight(job.risk, numbers[RISK_SLOPE], excess)
 
 
 @inline
-def _backward(
-    tile: Tile, tape: Any, share: Any, observe: Function, cell: Function, step: Function, terminal: Function
-) -> None:
+def _end_adjoint(tile: Tile, tape: Any, share: Any, terminal: Function) -> None:
     plan, adj = tile.plan, tile.scratch[tile.plan.adj :]
     _clear(adj, plan.out - plan.adj)
     _clear(tile.paths[plan.adj_paths :], plan.paths_size - plan.adj_paths)
     _score_adjoint(tile, 1.0, share, True)
     sync()
     _run(terminal, tile, plan.terminal, frame_at(tile, tape, plan.warm + plan.steps), plan.steps, True)
-    s = plan.warm + plan.steps - 1
-    while s >= plan.first_frame:
+
+
+@inline
+def _backward(
+    tile: Tile, tape: Any, share: Any, first: int, last: int, observe: Function, cell: Function, step: Function
+) -> None:
+    """From the adjoints that frame `last` has left, back through frame `first`."""
+    plan, adj, s = tile.plan, tile.scratch[tile.plan.adj :], last - 1
+    while s >= first:
         k, frame = s - plan.warm, restore_frame(tile, tape, s)
         _clear(adj[plan.inputs :], plan.memory - plan.inputs)
         if k >= 0:
@@ -195,10 +221,10 @@ def _backward(
             _run(step, tile, plan.step, frame, k, True)
             controls_adjoint(tile, frame, adj)
             sync()
-            dense_adjoint(tile, layer_at(tile, plan.layer_count - 1), frame, adj)
+            dense_adjoint(tile, layer_at(tile, plan.layer_count - 1), frame, adj, k)
             sync()
         if plan.has_cell:
-            cell(tile, frame, adj, k >= 0, True)
+            cell(tile, frame, adj, k, True)
         if k > 0:
             _inputs_adjoint(tile, adj)
             _run(observe, tile, plan.observe, frame, k, True)
@@ -212,7 +238,7 @@ def rollout(
     observe: Function, cell: Function, step: Function, terminal: Function,
 ) -> None:  # fmt: skip
     """Run the tile whose first path is number `start` of the launch."""
-    numbers = tile.reals[tile.plan.numbers :]
+    plan, numbers = tile.plan, tile.reals[tile.plan.numbers :]
     path = path_in_tile(tile.paths) + start
     share = where(path < job.count, like(numbers[SIGN], 1.0), 0.0)
     path = where(path < job.count, path, job.count - 1)
@@ -221,9 +247,19 @@ def rollout(
         load_even_noise(tile, job, path)
     else:
         load_noise(tile, job, noise, path)
-    _forward(tile, tape, job, path, observe, cell, step, terminal)
-    for _ in features(1):
-        excess = numbers[SIGN] * tile.results[OBJECTIVE] - numbers[RISK_LEVEL]
-        tile.results[WEIGHT] = path_weight(job.risk, numbers[RISK_SLOPE], excess)
-    if job.backward:
-        _backward(tile, tape, share, observe, cell, step, terminal)
+    _first_frame(tile, job, frame_at(tile, tape, 0), path)
+    first, last = 0, plan.warm + plan.steps
+    while True:  # the whole horizon, and then each segment that the tape no longer holds
+        whole = last == plan.warm + plan.steps
+        _forward(tile, tape, job, path, first, last, whole, observe, cell, step)
+        if whole:
+            _end(tile, tape, job, terminal)
+            if not job.backward:
+                return
+            _end_adjoint(tile, tape, share, terminal)
+        first = segment_start(tape, last - 1)
+        _backward(tile, tape, share, max(first, plan.first_frame), last, observe, cell, step)
+        if first <= plan.first_frame:
+            return
+        first, last = segment_start(tape, first - 1), first
+        rewind(tile, tape, first)

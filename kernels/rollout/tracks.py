@@ -33,11 +33,9 @@ def load_history(tile: Tile, job: Job, history: Rows, path: Word) -> None:
         tile.paths[plan.u_path + i] = tile.reals[plan.past_controls + i]
     for index in unrolled(plan.track_count):
         track = _track(tile, index)
-        for i in features((plan.origin + 1) * track.components):
-            if track.drawn:
-                tile.paths[track.path + i] = gather(history[track.past + i :], start)
-            else:
-                tile.paths[track.path + i] = tile.reals[track.past + i]
+        past = tile.paths[track.path + (plan.origin + 1 - track.points) * track.components :]
+        for i in features(track.points * track.components):
+            past[i] = gather(history[track.past + i :], start) if track.drawn else tile.reals[track.past + i]
 
 
 @inline

@@ -57,6 +57,7 @@ class Recording(NamedTuple):
     penalty: Array
     shortfall: Array
     extra: Array  # the library's own rows, from time 0
+    earlier: Array  # the inputs while the network read the history
 
 
 @functools.cache
@@ -67,11 +68,11 @@ from {module} import adjoint, forward  # {cache.key(inspect.getsource(importlib.
 from sddenet.kernels.language.primitives import inline
 
 @inline
-def cell(tile, frame, other, acting, backward):
+def cell(tile, frame, other, k, backward):
     if backward:
-        adjoint(tile, frame, other, acting)
+        adjoint(tile, frame, other, k)
     else:
-        forward(tile, frame, other, acting)
+        forward(tile, frame, other, k)
 """
 
 
@@ -100,7 +101,7 @@ class Engine:
         raise NotImplementedError
 
     def _recorded(self, count: int) -> tuple[Array, Array]:
-        """A recording launch's paths buffer, (path, row), and observed inputs, (path, step, row), on the host."""
+        """A recording launch's paths buffer, (path, row), and observed inputs, (path, frame, row), on the host."""
         raise NotImplementedError
 
     def to_host(self, array: Any) -> Array:
@@ -135,7 +136,7 @@ class Engine:
         """Yields (rows, paths) results, valid until the next launch. `paths` starts at an even number."""
         plan, sizes, chunk = self.plan, self.plan.sizes, self.chunk
         if recording:
-            size = (plan.paths_size + (sizes.warm + sizes.steps + 1) * plan.frame.frame_size) * self.dtype.itemsize
+            size = (plan.paths_size + (sizes.warm + sizes.steps + 1) * plan.frame.hidden) * self.dtype.itemsize
             chunk = min(chunk, max(RECORD_BYTES // size // (2 * self.width), 1) * 2 * self.width)
         for first in paths[::chunk]:
             self.poll()
@@ -171,6 +172,7 @@ class Engine:
         for results in self._launches(sampler, paths, iteration, batch, recording=True):
             count, origin = results.shape[1], sizes.origin
             rows, inputs = self._recorded(count)
+            earlier, inputs = inputs[:, : -sizes.steps], inputs[:, -sizes.steps :]
             points = origin + sizes.steps + 1
             x, u, extra = (
                 rows[:, path : path + points * size].reshape(count, points, size)
@@ -178,14 +180,13 @@ class Engine:
             )
             noise = rows[:, places.noise_path : places.adj_paths - 1].reshape(count, -1, sizes.noises)
             history = x[:, origin + 1 - sizes.history_points : origin + 1]
-            yield Recording(
-                x[:, origin:], u[:, origin + 1 :], history, noise, inputs, *self._scores(results), extra[:, origin:]
-            )
+            x, u, extra = x[:, origin:], u[:, origin + 1 :], extra[:, origin:]
+            yield Recording(x, u, history, noise, inputs, *self._scores(results), extra, earlier)
 
     def record(self, sampler: Sampler, paths: range, inputs: bool = True) -> Recording:
         whole, done = None, 0
         for part in self.recordings(sampler, paths):
-            part = part if inputs else part._replace(inputs=part.inputs[:, :0])
+            part = part if inputs else part._replace(inputs=part.inputs[:, :0], earlier=part.earlier[:, :0])
             whole = whole or Recording(*(np.empty((len(paths), *array.shape[1:]), array.dtype) for array in part))
             for target, array in zip(whole, part, strict=True):
                 target[done : done + len(array)] = array

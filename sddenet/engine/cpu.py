@@ -11,7 +11,7 @@ import time
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager
-from typing import Any, NamedTuple
+from typing import Any
 
 import llvmlite.binding as llvm
 import numpy as np
@@ -19,7 +19,6 @@ from threadpoolctl import threadpool_limits
 
 from sddenet.kernels import layout
 from sddenet.kernels.entries.cpu import ORDER, ORDER_START, UNFINISHED, LaunchInputs
-from sddenet.kernels.layout import LayerStorage
 from sddenet.kernels.targets.cpu.simd import host_simd, target_machine
 from sddenet.model.sampling import Draws, Sampler
 from sddenet.model.trajectory import Trajectory
@@ -30,6 +29,7 @@ from sddenet.tracing.graph import Node
 
 from . import cache
 from .base import Engine, Scores, Sums, cell_source
+from .cpu_layout import gradient_storage, scratch_rows, tape_layout
 from .device import Device
 from .plan import Plan
 
@@ -78,27 +78,6 @@ def _address(source: str, function: str, signature: str, element: str, width: in
         return int(loader.get_function_address(f"sddenet_{name}"))
 
 
-class _GradientLayout(NamedTuple):
-    storage: list[LayerStorage]
-    size: int  # rows of one share's gradient
-    places: Array  # where in it each weight's lies, (uses of a weight, weights)
-
-
-def _gradient_layout(plan: Plan, width: int, training: bool) -> _GradientLayout:
-    storage, size, index = [], 0, [np.zeros(0, int)]
-    for layer in plan.layers:
-        rows, cols = layer.rows, layer.cols
-        # Columns are padded to whole panels, and transposing a panel costs about eight rows.
-        flipped = math.ceil(rows / width) * (cols + 8) < math.ceil(cols / width) * (rows + 8)
-        storage.append(LayerStorage(gradient=size, flipped=flipped))
-        if training:
-            i, j = np.ogrid[:rows, :cols]
-            i, j, rows, cols = (j, i, cols, rows) if flipped else (i, j, rows, cols)
-            index.append(((size + j // width * rows + i) * width + j % width).ravel())
-            size += math.ceil(cols / width) * rows
-    return _GradientLayout(storage, size, np.concatenate(index).reshape(2 if plan.frame.mirror else 1, -1))
-
-
 class CpuEngine(Engine):
     def __init__(self, plan: Plan, device: Device, paths: int, training: bool) -> None:
         super().__init__(plan, device, training)
@@ -107,12 +86,9 @@ class CpuEngine(Engine):
             self.width //= 2
         self._shares = min(device.threads, math.ceil(paths / self.width))
         frames = sizes.warm + sizes.steps + 1
-        storage, gradient_size, self._gradient_index = _gradient_layout(plan, self.width, training)
-        scratch_size = plan.rows.ring + (layout.GRADIENT_FRAMES + 1) * self.width
-        # The gradient's last panel may read a tile's width of rows past the tape.
-        self._tape_size = frames * plan.frame.frame_size + self.width
-        self._frames_size = self._tape_size if training else 2 * plan.frame.frame_size
-        rows = self._frames_size + plan.paths_size + scratch_size + gradient_size
+        (storage, sums_size), scratch_size = gradient_storage(plan, self.width), scratch_rows(plan, self.width)
+        tape, sums_size = tape_layout(plan, self.width, training, False), sums_size * training
+        rows = tape.frames_size + tape.saved_size + plan.paths_size + scratch_size + 2 * sums_size
         limits.require_memory(
             self._shares * rows * self.width * self.dtype.itemsize,
             f"Running {sizes.steps:,} steps of {plan.model.name} on {self._shares} threads",
@@ -132,9 +108,11 @@ class CpuEngine(Engine):
         self._population = self.weights[None]
         for name, array in ("ints", self._ints), ("reals", self.reals):
             self._order[name] = array.ctypes.data
-        self._order["gradient_size"] = gradient_size
+        self._order["shares"], self._order["sums_size"] = self._shares, sums_size
         self._reserve("scratch", self._shares * scratch_size)
-        self._gradients = self._reserve("gradient", self._shares * gradient_size).reshape(self._shares, -1)
+        self._reserve("sums", self._shares * sums_size)
+        self._gradients = np.zeros((self._shares, sizes.weight_count * training), self.dtype)
+        self._order["gradients"] = self._gradients.ctypes.data
         self._reserved: Any = None
         self._totals = np.zeros(layout.RESULT_ROWS)
         self._pool = ThreadPoolExecutor(max(self._shares - 1, 1), "sddenet")
@@ -146,7 +124,7 @@ class CpuEngine(Engine):
         for name, function in self.plan.functions.items():
             self._order[name] = _address(f"{IMPORTS}\n{function.function('traced')}", "traced", SIGNATURE, *shape)
         if self.plan.cell:
-            self._order["cell"] = _address(cell_source(self.plan.cell), "cell", "tile rows rows bool bool", *shape)
+            self._order["cell"] = _address(cell_source(self.plan.cell), "cell", "tile rows rows int bool", *shape)
 
     def _reserve(self, name: str, rows: int) -> Array:
         """The buffer `name`, of at least `rows` rows, starting on a cache line."""
@@ -157,13 +135,15 @@ class CpuEngine(Engine):
             self._order[name] = held.ctypes.data
         return held[:size]
 
-    def _prepare(self, tiles: int, recording: bool) -> None:
-        slots, frames_size = (tiles, self._tape_size) if recording else (self._shares, self._frames_size)
+    def _prepare(self, tiles: int, backward: bool, recording: bool) -> None:
+        slots, tape = tiles if recording else self._shares, tape_layout(self.plan, self.width, backward, recording)
         if recording:
-            size = slots * (frames_size + self.plan.paths_size) * self.width * self.dtype.itemsize
+            size = slots * (tape.saved_size + self.plan.paths_size) * self.width * self.dtype.itemsize
             limits.require_memory(size, "Recording whole paths", "Use fewer steps or a smaller network.")
-        self._order["frames_size"], self._order["shares"] = frames_size, self._shares
-        self._frames = self._reserve("frames", slots * frames_size).reshape(slots, -1, self.width)
+        for name, value in tape._asdict().items():
+            self._order[name] = value
+        self._reserve("frames", self._shares * tape.frames_size)
+        self._saved = self._reserve("saved", slots * tape.saved_size).reshape(slots, -1, self.width)
         self._paths = self._reserve("paths", slots * self.plan.paths_size).reshape(slots, -1, self.width)
         self._results = self._reserve("results", tiles * layout.RESULT_ROWS).reshape(tiles, -1, self.width)
 
@@ -172,7 +152,7 @@ class CpuEngine(Engine):
 
     def _launch(self, job: layout.Job, draws: Draws, fresh: bool) -> Array:
         policies = len(self._population)
-        needs = policies * -(-job.count // self.width), bool(job.recording)
+        needs = policies * -(-job.count // self.width), bool(job.backward), bool(job.recording)
         if needs != self._reserved:
             self._prepare(*needs)
             self._reserved = needs
@@ -213,12 +193,12 @@ class CpuEngine(Engine):
         return Scores(*(part.reshape(len(weights), paths) for part in Scores.joined(parts)))
 
     def _sums(self) -> Sums:
-        return Sums(functools.reduce(np.add, self._gradients.sum(axis=0).take(self._gradient_index)), self._totals)
+        return Sums(self._gradients.sum(axis=0), self._totals)
 
     def _recorded_rows(self, count: int, rows: slice) -> Array:
-        """These rows of the frames from time 0 to the horizon, as (path, step, row)."""
-        frames = self._frames[:, : -self.width].reshape(len(self._frames), -1, self.plan.frame.frame_size, self.width)
-        part = np.moveaxis(frames[:, self.plan.sizes.warm :, rows], -1, 1)
+        """These rows of every frame, as (path, frame, row)."""
+        frames = self._saved.reshape(len(self._saved), self.plan.sizes.warm + self.plan.sizes.steps + 1, -1, self.width)
+        part = np.moveaxis(frames[:, :, rows], -1, 1)
         return part.reshape(len(part) * self.width, *part.shape[2:])[:count]
 
     def _recorded(self, count: int) -> tuple[Array, Array]:
@@ -242,6 +222,6 @@ class CpuEngine(Engine):
         def leaf(k: int, node: Node) -> Array:
             if node.op == "term" and not node.detail.plain:  # the frames hold only its parts
                 return trajectory().read(node.detail, k)
-            return frames[:, k, self.plan.row_of(node) :][:, : node.size]
+            return frames[:, self.plan.sizes.warm + k, self.plan.row_of(node) :][:, : node.size]
 
         return leaf

@@ -55,13 +55,15 @@ class Pasts:
         nodes = [node for graph in (self.step, self.terminal, self.observe) for node in graph.nodes]
         own = (term for term in model.terms if term.plain and term != EXTRA)
         self.terms = unique([STATE, *own, *(node.detail for node in nodes if node.op == "term")])
-        self._reads = [*self.terms, *(node.detail for node in nodes if node.op == "lookup")]
-        self.origin = max(warm + max(1, *(term.steps for term in self._reads)), model.control_steps)
+        reads = [*self.terms, *(node.detail for node in nodes if node.op == "lookup")]
+        self.origin = max(warm + max(1, *(term.steps for term in reads)), model.control_steps)
 
         points = self.origin + model.steps + 1
         sizes = [model.n, model.m, self.extra_start.size, *(track.node.size for track in self.tracks)]
         *starts, self.size = (points * np.cumsum([0, *sizes])).tolist()
         self.x, self.u, self.extra, *self._stored = map(Stored, starts, sizes)
+        reaches = ([term.steps for term in reads if term.track == i] for i in range(1, len(self.tracks) + 1))
+        self._points = [warm + 1 + max(steps) for steps in reaches]  # of each track, up to time 0
 
     def stored(self, term: Term) -> Stored:
         return self._stored[term.track - 1] if term.track else {"x": self.x, "u": self.u, "z": self.extra}[term.signal]
@@ -86,34 +88,29 @@ class Pasts:
         recursion = reals.add(fade, newest, dropped if term.signal == "x" else dropped[::-1])
         return places._replace(kind=layout.MEMORY, start=start, recursion=recursion)
 
-    def _points_read(self, track: int) -> int:
-        """Up to time 0."""
-        return self.warm + 1 + max(term.steps for term in self._reads if term.track == track)
-
     def track_places(self, reals: Buffer) -> list[TrackPlaces]:
         """The step's outputs hold their next points in this order, just before the next state."""
-        model, points, places = self.model, self.origin + 1, []
+        model, points, places = self.model, self.warm + 1, []
         output = self.step.size - model.n - sum(stored.components for stored in (self.extra, *self._stored))
         if self.extra.components:
-            places.append(TrackPlaces(*self.extra, output, reals.add(np.tile(self.extra_start, points)), False))
+            places.append(TrackPlaces(*self.extra, output, points, reals.add(np.tile(self.extra_start, points)), False))
         output, past = output + self.extra.components, (model.history_steps + 1) * model.n
-        for stored in self._stored:
-            places.append(TrackPlaces(*stored, output, past, True))
+        for stored, points in zip(self._stored, self._points, strict=True):
+            places.append(TrackPlaces(*stored, output, points, past, True))
             output, past = output + stored.components, past + points * stored.components
         return places
 
     @property
     def history_size(self) -> int:
         """Numbers in what `with_tracks` gives for a path."""
-        tracks = (self.origin + 1) * sum(stored.components for stored in self._stored)
+        tracks = sum(points * stored.components for stored, points in zip(self._stored, self._points, strict=True))
         return (self.model.history_steps + 1) * self.model.n + tracks
 
     def with_tracks(self, history: Array) -> Array:
         """Each path's history, followed by each track's points up to time 0."""
         model, parts = self.model, [history]
         past = Trajectory(model.h, 0, history, model.past_controls(model.control_steps))
-        for number, track in enumerate(self.tracks, 1):
-            points = past.over(track.latest, range(1 - self._points_read(number), 1))
-            parts.append(np.pad(points, ((0, 0), (self.origin + 1 - points.shape[1], 0), (0, 0))))
+        for track, points in zip(self.tracks, self._points, strict=True):
+            parts.append(past.over(track.latest, range(1 - points, 1)))
         with np.errstate(over="ignore"):
             return np.hstack([part.reshape(len(history), -1) for part in parts], dtype=history.dtype)

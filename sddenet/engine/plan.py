@@ -21,6 +21,7 @@ from sddenet.kernels.layout import (
     Sizes,
     TargetSizes,
 )
+from sddenet.kernels.networks import activations
 from sddenet.model.step import Rule
 from sddenet.model.traced import Model
 from sddenet.policies.policy import Policy, constant_policy
@@ -96,10 +97,13 @@ def _frame(
     inputs = carry + cell.carry
     hidden = inputs + observed + 2
     adjoints = hidden + cell.hidden + cell.extra
-    layers, weights = [], 0
+    is_rectifying = policy.network.family == "feedforward" and policy.network.activation_code == activations.RELU
+    layers, weights = list[Layer](), 0
     for matrix in policy.layout.matrices if is_network else []:
         first = 0 if matrix.warms_up else policy.warm
-        layers.append(Layer(matrix.rows, matrix.cols, carry + matrix.source, adjoints + matrix.target, first, weights))
+        places = carry + matrix.source, adjoints + matrix.target, first, weights
+        rectified = is_rectifying and matrix is not policy.layout.output
+        layers.append(Layer(matrix.rows, matrix.cols, *places, rectified, rectified and bool(layers)))
         weights += matrix.rows * matrix.cols
     raw = layers[-1].target if is_network else inputs  # a rule's result is its observation
     size, mirror = raw + policy.control_dim if is_network else adjoints, 0
@@ -176,7 +180,7 @@ def make_plan(model: Model, given: Policy | Rule | Graph, dtype: str) -> Plan:
         noises=model.noises, sensors=sensors, steps=model.steps, warm=warm, origin=origin,
         first_frame=min((layer.first for layer in layers), default=warm), history_points=model.history_steps + 1,
         term_count=len(terms), track_count=len(tracks), next_state=pasts.step.size - model.n,
-        observed=observation.size, windowed=policy.windowed, units=cell.hidden,
+        observed=observation.size, window=cell.window, windowed=policy.windowed, units=cell.hidden,
         activation=policy.network.activation_code, seeded=policy.network.seeded(model.n),
         has_cell=cell.carry + cell.hidden > 0, layer_count=len(policy.layout.matrices) * is_network,
         product_count=len(layers), weight_count=policy.layout.size * is_network,

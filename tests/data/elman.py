@@ -22,7 +22,7 @@ class Elman(Recurrent):
 
 
 @inline
-def forward(tile, frame, following, acting):
+def forward(tile, frame, following, k):
     plan = tile.plan
     dense_forward(tile, layer_at(tile, 0), frame, frame[plan.adjoints :])
     sync()
@@ -33,12 +33,12 @@ def forward(tile, frame, following, acting):
 
 
 @inline
-def adjoint(tile, frame, adj, acting):
+def adjoint(tile, frame, adj, k):
     plan = tile.plan
     for j in features(plan.units):
         output = frame[plan.hidden + j]
         frame[plan.adjoints + j] = (adj[plan.hidden + j] + adj[plan.carry + j]) * (1.0 - output * output)
         adj[plan.carry + j] = 0.0
     sync()
-    dense_adjoint(tile, layer_at(tile, 0), frame, adj)
+    dense_adjoint(tile, layer_at(tile, 0), frame, adj, k)
     sync()

@@ -60,6 +60,25 @@ def dense(out: Rows, tile: Tile, layer: Any, transposed: bool, b: Rows, keep: bo
 
 
 @inline
+def dense_back(adj_source: Rows, tile: Tile, layer: Any, adj_out: Rows, first: int, last: int) -> None:
+    """The packed weights come in whole bands, so it takes all rows if any is needed."""
+    if first < last:
+        dense(adj_source, tile, layer, True, adj_out, True)
+
+
+@inline
+def sparse_dense(out: Rows, tile: Tile, layer: Any, b: Rows) -> None:
+    dense(out, tile, layer, False, b, False)
+
+
+@inline
+def sparse_dense_back(
+    adj_source: Rows, tile: Tile, layer: Any, adj_out: Rows, first: int, last: int, source: Rows
+) -> None:
+    dense_back(adj_source, tile, layer, adj_out, first, last)
+
+
+@inline
 def copy_tile(target: Rows, source: Rows, start: int, stop: int) -> None:
     """At least the numbers from `start` to `stop`. Each address always falls to the same thread."""
     size, own = 4 * thread_count(), 4 * thread_index()
@@ -82,14 +101,14 @@ def next_frame(tile: Tile, tape: Tape, s: int) -> Rows:
 
 @inline
 def _taped(tile: Tile, tape: Tape, s: int) -> Rows:
-    return tape.frames[(s - tile.plan.first_frame) * tape.stride :]
+    return tape.frames[(s - tape.block.first) * tape.stride :]
 
 
 @inline
 def advance_frame(tile: Tile, tape: Tape, s: int) -> Rows:
     frame = frame_at(tile, tape, s)
     sync()
-    if tape.wanted and s >= tile.plan.first_frame:
+    if tape.wanted and s >= tape.block.first:
         copy_tile(_taped(tile, tape, s), all_paths(frame), 0, tape.block.kept * tile_width(frame))
     copy_tile(all_paths(frame), all_paths(next_frame(tile, tape, s)), 0, tile.plan.adjoints * tile_width(frame))
     sync()
@@ -97,9 +116,19 @@ def advance_frame(tile: Tile, tape: Tape, s: int) -> Rows:
 
 
 @inline
+def segment_start(tape: Tape, s: int) -> int:
+    return 0
+
+
+@inline
+def leave_frame(tile: Tile, tape: Tape, s: int) -> None:
+    """Every frame is on the tape, so none is saved or brought back."""
+
+
+@inline
 def restore_frame(tile: Tile, tape: Tape, s: int) -> Rows:
     frame = frame_at(tile, tape, s)
-    count, earlier = tape.block.kept * tile_width(frame), _taped(tile, tape, max(s - 1, tile.plan.first_frame))
+    count, earlier = tape.block.kept * tile_width(frame), _taped(tile, tape, max(s - 1, tape.block.first))
     copy_tile(all_paths(frame), _taped(tile, tape, s), 0, count)
     for turn in range((count - 1) // (LINE * thread_count()) + 1):
         at = (turn * thread_count() + thread_index()) * LINE

@@ -63,7 +63,7 @@ def choose_block(plan: Plan, paths: int, training: bool, limits: Limits) -> Bloc
         fits = count <= min(most, room - shared)
         starts.append(shared if fits else -1)
         shared += count if fits else 0
-    places = BlockPlaces(frame, frame + frame_size, kept, training, reals_count, *starts)
+    places = BlockPlaces(frame, frame + frame_size, sizes.first_frame * training, kept, training, reals_count, *starts)
     fitting = int(np.clip(limits.shared // (shared * size + RESERVED), 1, 3 if size == 4 and width >= 8 else 2))
     threads = min(limits.threads, 512 if streamed or fitting == 1 else 256)
     # A block that is alone on its processor has the registers to keep small weights in.

@@ -44,7 +44,7 @@ def rollout_kernel(plan: Plan, block: Block, storage: list[LayerStorage]) -> Ker
         for name, function in plan.functions.items()
     }
     cell = cell_source(plan.cell) if plan.cell else _ENTRY.format("no_cell", "cell")
-    functions["cell"], order = Piece("cell", cell, "tile rows rows bool bool"), "observe cell step terminal"
+    functions["cell"], order = Piece("cell", cell, "tile rows rows int bool"), "observe cell step terminal"
     body = Piece("body", _ENTRY.format("run_block", "body"), f"plan{' shared' * 8}{' int' * len(Job._fields)} {order}")
     pieces = body, *(functions[name] for name in order.split())
     ints = plan.pack(block.paths_size, block.scratch_size, storage, block.places)

@@ -58,7 +58,7 @@ class CudaEngine(Engine):
         self.limits, self.prefetch, self.xp = self._card.limits, self._card.prefetch, self._card.xp
         xp, sizes = self.xp, plan.sizes
         self.block = choose_block(plan, min(paths, LAUNCH_PATHS), training, self.limits)
-        self.width, self._frames = self.block.tiling.width, sizes.warm + sizes.steps - sizes.first_frame
+        self.width, self._frames = self.block.tiling.width, sizes.warm + sizes.steps - self.block.places.first
         self.chunk = self._paths_in_memory()
         indices, storage = packing(plan, self.block.tiling)
         self._packing = xp.asarray(indices)
@@ -166,7 +166,7 @@ class CudaEngine(Engine):
         }
         paths, tape = (self._buffers[name][: np.prod(shape)].reshape(shape) for name, shape in shapes.items())
         rows = paths[:, : plan.rows.adj_paths - 1].transpose(0, 2, 1).reshape(tiles * width, -1)
-        inputs = tape[-sizes.steps :, :, plan.frame.inputs : plan.frame.inputs + sizes.observed].transpose(1, 3, 0, 2)
+        inputs = tape[:, :, plan.frame.inputs : plan.frame.inputs + sizes.observed].transpose(1, 3, 0, 2)
         return self.to_host(rows[:count]), self.to_host(
-            inputs.reshape(tiles * width, sizes.steps, sizes.observed)[:count]
+            inputs.reshape(tiles * width, self._frames, sizes.observed)[:count]
         )

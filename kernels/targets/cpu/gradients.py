@@ -1,0 +1,101 @@
+"""The weights' gradient on the CPU: sums of outer products over a tile's paths, a few frames at a time.
+
+A layer's sums are stored as it is or transposed. Their columns form *panels* as wide as the tile, each [row, column].
+A few columns that would not fill a last panel are *loose*: each is [row, path], and its paths are added up at the end.
+"""
+
+from typing import Any
+
+from sddenet.kernels.language.primitives import (
+    Rows,
+    anywhere,
+    as_ints,
+    as_numbers,
+    block_rows,
+    inline,
+    multiply_listed,
+    routine,
+    scalars,
+    struct_at,
+    tile_width,
+    transpose,
+)
+from sddenet.kernels.layout import GRADIENT_FRAMES, LAYER, LAYER_SIZE, Tile, layer_at
+
+from .products import next_block
+
+
+@inline
+def _list_live(listed: Rows, left: Rows, rows: int, frames: int, stride: int, sift: bool) -> int:
+    """All rows, or with `sift` those that are not zero throughout. Returns their count."""
+    count = 0
+    for i in range(rows):
+        listed[count], live = i, not sift
+        for s in range(frames if sift else 0):
+            live |= anywhere(left[s * stride + i] != 0.0)
+        count += int(live)
+    return count
+
+
+@routine
+def _add_outer_products(
+    out: Rows, layer: Any, left: Rows, rows: int, right: Rows, cols: int, frames: int, stride: int, panel: Rows
+) -> None:
+    """out[i, j] += Σ left[i] * right[j] over the paths of several frames, `stride` rows apart."""
+    width, sift = tile_width(out), layer.rectified_source if layer.flipped else layer.rectified
+    listed, panels = as_ints(panel[GRADIENT_FRAMES * width :]), (cols - layer.loose + width - 1) // width
+    count = _list_live(listed, left, rows, frames, stride, sift != 0)
+    for j in range(panels):
+        for s in range(frames):  # the last panel may run past `cols`, into columns that nobody reads
+            transpose(panel[s * width :], right[s * stride + j * width :])
+        sums, i = out[j * rows :], 0
+        while i < count:
+            some = next_block(count - i, block_rows(out))
+            multiply_listed(
+                listed[i:], None, sums, 1, scalars(left), width, 1, panel, some, width, frames, stride * width, True
+            )
+            i += some
+    for j in range(layer.loose):
+        sums, column = out[(panels + j) * rows :], right[panels * width + j :]
+        for i in range(count):
+            row = listed[i]
+            total = sums[row]
+            for s in range(frames):
+                total += left[s * stride + row] * column[s * stride]
+            sums[row] = total
+
+
+@inline
+def add_frames(tile: Tile, sums: Rows, frame: Rows, s: int) -> None:
+    """Frame s is done. Each layer takes in the frames from there to the next multiple of GRADIENT_FRAMES at once."""
+    plan, done = tile.plan, s & (GRADIENT_FRAMES - 1)
+    for index in range(plan.product_count):
+        layer = layer_at(tile, index)
+        if s == layer.first or (s > layer.first and done == 0):
+            left, rows, right, cols = frame[layer.target :], layer.rows, frame[layer.source :], layer.cols
+            if layer.flipped:
+                left, rows, right, cols = right, cols, left, rows
+            frames, panel = min(GRADIENT_FRAMES - done, plan.warm + plan.steps - s), tile.scratch[plan.ring :]
+            _add_outer_products(sums[layer.gradient :], layer, left, rows, right, cols, frames, plan.frame_size, panel)
+
+
+@inline
+def unpack(gradient: Rows, plan: Any, ints: Rows, sums: Rows) -> None:
+    """Write the sums out in the order of the weights. A mirror image adds to its layer's."""
+    width = tile_width(sums)
+    for i in range(plan.weight_count):
+        gradient[i] = 0.0
+    for index in range(plan.product_count):
+        layer = struct_at(ints[plan.layers + index * LAYER_SIZE :], LAYER)
+        rows, cols, row_step, col_step = layer.rows, layer.cols, layer.cols, 1
+        if layer.flipped:
+            rows, cols, row_step, col_step = cols, rows, col_step, row_step
+        panels = (cols - layer.loose + width - 1) // width
+        for j in range(panels + layer.loose):
+            first = min(j, panels) * width + max(j - panels, 0)
+            count, step = (min(width, cols - first), col_step) if j < panels else (width, 0)
+            for i in range(rows):
+                numbers = as_numbers(sums[layer.gradient + j * rows + i :])
+                target = gradient[layer.weights + i * row_step + first * col_step :]
+                for lane in range(count):
+                    target[lane * step] += numbers[lane]

@@ -1,0 +1,67 @@
+"""How a plan maps onto the CPU: the sums of the weights' gradient, and how much of the tape is kept."""
+
+from __future__ import annotations
+
+import math
+from typing import NamedTuple
+
+from sddenet.kernels.layout import GRADIENT_FRAMES, LayerStorage
+
+from .plan import Plan
+
+# The costs of a gradient's parts, where one row of a panel costs 1.
+TRANSPOSING = 8  # a panel
+LOOSE_ROW = 2.5  # of a loose column, times the tile's width
+LIVE_SHARE = 0.7  # of a ReLU's units, that are on for some path of a tile
+TAPE_BYTES = 2**26  # of one thread. A longer tape is computed again in segments, which takes a third more work.
+ONE_SEGMENT = 31  # as a `shift`: no plan has 2**31 frames
+
+
+def _columns(rows: int, cols: int, rectified: int, width: int) -> tuple[float, int]:
+    """The least cost of a gradient that is stored in this shape, and how many of its columns are then loose."""
+    live, (panels, rest) = rows * (LIVE_SHARE if rectified else 1.0), divmod(cols, width)
+    last_panel, loose = (live + TRANSPOSING) * (rest > 0), rest * live * LOOSE_ROW / width
+    return panels * (live + TRANSPOSING) + min(last_panel, loose), rest if loose < last_panel else 0
+
+
+def gradient_storage(plan: Plan, width: int) -> tuple[list[LayerStorage], int]:
+    """Each layer's, and the rows that they take together; see `kernels.targets.cpu.gradients`."""
+    storage, size = [], 0
+    for layer in plan.layers:
+        shapes = (layer.rows, layer.cols, layer.rectified), (layer.cols, layer.rows, layer.rectified_source)
+        costs = [_columns(*shape, width) for shape in shapes]
+        flipped = costs[1][0] < costs[0][0]
+        (rows, cols, _), loose = shapes[flipped], costs[flipped][1]
+        storage.append(LayerStorage(gradient=size, flipped=flipped, loose=loose))
+        size += (math.ceil((cols - loose) / width) + loose) * rows
+    return storage, size
+
+
+def scratch_rows(plan: Plan, width: int) -> int:
+    """The plan's own, then a panel, and then lists of a layer's rows and columns, which take four bytes each."""
+    listed = max((layer.rows + layer.cols for layer in plan.layers), default=0)
+    return plan.rows.ring + GRADIENT_FRAMES * width + math.ceil(listed / width) + 1
+
+
+class TapeLayout(NamedTuple):
+    """See `kernels.targets.cpu.tiles.Tape`. The two sizes are in rows."""
+
+    frames_size: int
+    mask: int
+    saved_size: int
+    saved_rows: int
+    shift: int
+
+
+def tape_layout(plan: Plan, width: int, backward: bool, recording: bool) -> TapeLayout:
+    frame, frames = plan.frame, plan.sizes.warm + plan.sizes.steps + 1
+    if not backward:
+        rows = frame.inputs + plan.sizes.observed if recording else 0
+        return TapeLayout(2 * frame.frame_size, 1, frames * rows, rows, 0)
+    overrun = width  # the gradient's last panel may read so many rows past the tape
+    if frames * frame.frame_size * width * plan.dtype.itemsize <= TAPE_BYTES:
+        return TapeLayout(frames * frame.frame_size + overrun, -1, 0, 0, ONE_SEGMENT)
+    # The ring and the saved frames together are least when they are about equal.
+    shift = math.ceil(math.log2(max(math.sqrt(frames * frame.adjoints / (2 * frame.frame_size)), GRADIENT_FRAMES)))
+    ring, saved = 2 << shift, (frames >> shift) + 1
+    return TapeLayout(ring * frame.frame_size + overrun, ring - 1, saved * frame.adjoints, frame.adjoints, shift)
