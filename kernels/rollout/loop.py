@@ -32,6 +32,7 @@ from sddenet.kernels.layout import (
     layer_at,
 )
 from sddenet.kernels.networks.dense import dense_adjoint, dense_forward
+from sddenet.kernels.networks.trends import trends_adjoint, trends_forward
 from sddenet.kernels.targets import (
     advance_frame,
     finish_frame,
@@ -163,6 +164,7 @@ def _forward(
             cell(tile, frame, following, k, False)
         if k >= 0:
             if plan.layer_count:
+                trends_forward(tile, frame)
                 dense_forward(tile, layer_at(tile, plan.layer_count - 1), frame, frame[plan.raw :])
                 sync()
             controls_forward(tile, frame)
@@ -223,6 +225,7 @@ def _backward(
             sync()
             dense_adjoint(tile, layer_at(tile, plan.layer_count - 1), frame, adj, k)
             sync()
+            trends_adjoint(tile, frame, adj)
         if plan.has_cell:
             cell(tile, frame, adj, k, True)
         if k > 0:

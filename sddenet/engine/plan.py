@@ -96,7 +96,8 @@ def _frame(
     carry = end + (observed if open_loop else 0)
     inputs = carry + cell.carry
     hidden = inputs + observed + 2
-    adjoints = hidden + cell.hidden + cell.extra
+    memory = hidden + cell.hidden + cell.trends
+    adjoints = memory + cell.extra
     is_rectifying = policy.network.family == "feedforward" and policy.network.activation_code == activations.RELU
     layers, weights = list[Layer](), 0
     for matrix in policy.layout.matrices if is_network else []:
@@ -114,7 +115,7 @@ def _frame(
     return FrameRows(
         u=0, noise=policy.control_dim, sensor=policy.control_dim + model.noises, x=start,
         open_loop=end if open_loop else 0, carry=carry, inputs=inputs,
-        hidden=hidden, memory=hidden + cell.hidden, adjoints=adjoints, raw=raw, mirror=mirror, frame_size=size,
+        hidden=hidden, memory=memory, adjoints=adjoints, raw=raw, mirror=mirror, frame_size=size,
     ), layers  # fmt: skip
 
 
