@@ -27,7 +27,8 @@ def outcome(problem, policy):
 @pytest.mark.parametrize("steps", [15, 16, 17, 90])
 @pytest.mark.parametrize("network", [sd.LSTM(3, warmup=0.3), sd.MLP((5, 4), window=0.9), sd.GRU(3, inputs="noise")])
 def test_segments_give_the_same_bits(steps, network, monkeypatch):
-    problem = Long(horizon=steps / 10, steps=steps)
+    problem = Long()
+    problem.horizon, problem.steps = steps / 10, steps
     policy = random_policy(problem, network)
     whole = outcome(problem, policy)
     monkeypatch.setattr(cpu_layout, "TAPE_BYTES", 0)
