@@ -14,13 +14,13 @@ FEW_CARRIERS = 100  # of the variance: with more, the mean is near normal whatev
 ROUNDING = 1e-12  # of the mean: deviations below this have no tail
 
 
-def _draws(values: Array, paired: bool) -> Array:
-    """The two paths of an antithetic pair count as one draw."""
-    return values.reshape(-1, 2).mean(axis=1) if paired else values
+def _draws(values: Array, group: int) -> Array:
+    """A group of paths, such as an antithetic pair, counts as one draw."""
+    return values.reshape(-1, group).mean(axis=1) if group > 1 else values
 
 
-def mean_and_error(values: Array, paired: bool = False) -> tuple[float, float]:
-    draws = _draws(values, paired)
+def mean_and_error(values: Array, paired: bool = False, group: int = 0) -> tuple[float, float]:
+    draws = _draws(values, group or 1 + paired)
     size = 2.0 ** np.frexp(abs(draws).max())[1]  # so that squares stay in range
     return float(draws.mean()), float(size * (draws / size).std(ddof=1) / math.sqrt(len(draws)))
 
@@ -50,4 +50,4 @@ def heavy_tailed(draws: Array) -> bool:
 def reported(values: Array, paired: bool) -> tuple[float, float]:
     """The mean and its standard error, which is NaN if an interval made from it would not cover the truth."""
     mean, error = mean_and_error(values, paired)
-    return mean, math.nan if heavy_tailed(_draws(values, paired)) else error
+    return mean, math.nan if heavy_tailed(_draws(values, 1 + paired)) else error

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -63,6 +63,16 @@ class Scorer:
         """The scores, finite or not."""
         engine.poll = self.poll
         return Scores.joined(self.ranks.collect(engine.scores(self.sampler, self.ranks.share(self.paths))))
+
+    def run_all(self, policies: Sequence[Policy | Rule | Graph]) -> list[Scores]:
+        """The same as `run` for each, from one draw of the histories and the noise."""
+        engines, paths = [self.engine(policy) for policy in policies], self.ranks.share(self.paths)
+        parts: list[list[Scores]] = [[] for _ in engines]
+        for first in paths[:: self.sampler.kept_paths]:
+            for engine, own in zip(engines, parts, strict=True):
+                engine.poll = self.poll
+                own.append(engine.scores(self.sampler, range(first, min(first + self.sampler.kept_paths, paths.stop))))
+        return [Scores.joined(self.ranks.collect(Scores.joined(own))) for own in parts]
 
     def scores(self, policy: Policy | Rule | Graph, name: str = "the policy") -> Scores:
         """Raises DivergenceError if any path is not finite."""

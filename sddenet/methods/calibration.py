@@ -76,6 +76,10 @@ def _with_inputs(policy: Policy, inputs: Standardiser) -> Policy:
         if len(columns := np.flatnonzero(read >= 0)):
             weights[:, layout.one - matrix.source] += weights[:, columns] @ shift[read[columns]]
             weights[:, columns] *= factor[read[columns]]
+    for start in layout.trend_starts:
+        weights = changed.weights["output"][:, start - layout.output.source :]
+        weights[:, len(inputs) + 1] += weights[:, : len(inputs)] @ shift
+        weights[:, : len(inputs)] *= factor
     return replace(changed, inputs=inputs)
 
 

@@ -36,6 +36,7 @@ def training_method(
             )
         return GlobalMethod(problem, policy, start, asked, half_step, saved)
     unused = {"preset": asked["preset"], "start": start is not None, "half_step": half_step, "mpi": mpi}
+    unused["optimiser"] = asked["optimiser"]
     if given := [name for name, value in unused.items() if value]:
         raise ValueError(f"Hybrid-Now has no use for {' or '.join(given)}. Leave that out, or use the global method.")
     return HybridNow(problem, policy, guide, asked, saved)
@@ -56,6 +57,7 @@ def train(
     risk: Risk | str | None = None,
     progress: bool | None = None,
     learning_rate: float | None = None,
+    optimiser: str | None = None,
     preset: str | None = None,
     threads: int | None = None,
     test_paths: int | None = None,
@@ -72,7 +74,7 @@ def train(
     policy         A network, its name, or a trained policy to go on from.
     start          Where to begin: a rule `(t, x, u)`, a constant, or a policy for another horizon or grid.
     method, guide  "global", or "hybrid" for Hybrid-Now, which learns around the `guide`.
-    iterations, batch_size, learning_rate, dtype, preset
+    iterations, batch_size, learning_rate, optimiser, dtype, preset
                    How to train. By default, until training levels off.
     risk           The criterion, if not the mean.
     test_paths, half_step
@@ -85,7 +87,7 @@ def train(
     """
     asked = {
         "iterations": iterations, "batch_size": batch_size, "seed": seed, "dtype": dtype, "risk": risk,
-        "learning_rate": learning_rate, "preset": preset, "test_paths": test_paths,
+        "learning_rate": learning_rate, "optimiser": optimiser, "preset": preset, "test_paths": test_paths,
     }  # fmt: skip
     new_method = partial(
         training_method, problem, policy, asked, method=method, start=start, guide=guide, half_step=half_step, mpi=mpi

@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from sddenet.support import checks
+from sddenet.support import checks, limits
 from sddenet.support.checks import Array
 from sddenet.support.errors import blaming
 
@@ -24,7 +24,9 @@ from .independence import check_independence
 from .traced import Model
 
 BLOCK_VALUES = 2**17  # numbers in a block: enough to make the cost of a call vanish
-LATTICE_PATHS = 2**20
+KEPT_VALUES = 2**20  # in the blocks that are kept, so that several policies can run on one draw
+EVEN_GROUP = 256  # paths that count as one draw. Parts of one lattice offset each other, so errors are overstated
+KEYED_PATHS = 2**20  # even ones that share a key
 
 
 def _digest(*key: Any) -> bytes:
@@ -65,12 +67,13 @@ class Prefetch(NamedTuple):
 
 
 class _Blocks:
-    """An endless numbered sequence of draws, of which only the latest block and those to come are kept."""
+    """An endless numbered sequence of draws, of which only the latest blocks and those to come are kept."""
 
     def __init__(self, method: Any, draw: Draw, shape: tuple[int, int], key: Any, dtype: Any) -> None:
         self.draw, self.key, self.dtype, self.safe = draw, key, dtype, getattr(method, "thread_safe", False)
         self.size = unlike(2 ** int(np.clip(np.log2(BLOCK_VALUES / (shape[0] * shape[1])), 4, 11)), *shape)
-        self.latest: tuple[int, Array] | None = None
+        self.kept = max(KEPT_VALUES // (self.size * shape[0] * shape[1]), 1)
+        self.latest: dict[int, Array] = {}
         self.sent: dict[int, Future[Any]] = {}
         self.used = 0
 
@@ -81,9 +84,11 @@ class _Blocks:
         return prefetch.send(self._drawn(index))
 
     def _block(self, index: int) -> Array:
-        if self.latest is None or self.latest[0] != index:
-            self.latest = index, self._drawn(index)
-        return self.latest[1]
+        if index not in self.latest:
+            if len(self.latest) >= self.kept:
+                del self.latest[next(iter(self.latest))]
+            self.latest[index] = self._drawn(index)
+        return self.latest[index]
 
     def _prefetched(self, blocks: range, prefetch: Prefetch) -> list[Any]:
         """The lead grows with use, so that a short job wastes little."""
@@ -179,6 +184,17 @@ class Sampler:
         )
         self._noises = _Blocks(problem.noise, partial(_draw_noise, model), shapes[1], (*self.key, "noise"), dtype)
 
+    @property
+    def group(self) -> int:
+        """Consecutive paths that count as one independent draw."""
+        return EVEN_GROUP if self.even else 1 + self.paired
+
+    @property
+    def kept_paths(self) -> int:
+        """That can be drawn again at no cost, if they were the last. An even number."""
+        drawn = [self._histories] * (self.history is None) + [self._noises] * (self.model.problem.noise is not None)
+        return min([limits.PATHS, *(max(blocks.kept - 2, 1) * blocks.size // 2 * 2 for blocks in drawn)])
+
     def draws(
         self, first: int, count: int, iteration: int = 0, batch: int = 0, prefetch: Prefetch | None = None
     ) -> Draws:
@@ -195,7 +211,7 @@ class Sampler:
             noise = self._noises.take(iteration * batch + first, count, prefetch)
         if self.even:  # iterations that follow each other share a lattice, so that their sum is even too
             stride = batch + batch % 2
-            iteration, earlier = divmod(iteration, max(LATTICE_PATHS // max(stride, 1), 1))
+            iteration, earlier = divmod(iteration, max(KEYED_PATHS // max(stride, 1), 1))
             first += earlier * stride
         key = struct.unpack("<II8x", _digest(*self.key, iteration))
         return Draws(key, first, count, self.paired, history, noise, self.even)

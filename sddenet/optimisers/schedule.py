@@ -12,13 +12,15 @@ import math
 from dataclasses import dataclass
 from functools import cached_property
 
-FIRST_ROUND = 250
-ROUNDS = 7
-LONGEST_ROUND = 2000
-SHARP_ROUND, SHARPENING = 3, 15  # slopes narrow until this round ends, over the last 14 fifteenths of the way
-PEAK_RATE = 0.02  # of the first round; it falls with the fourth root of a round's length
+# Iterations, and multiples of the batch. Once rounds stop getting longer, their batches double instead. That costs less
+# per path, and keeps clipping from hiding the tails of a heavy-tailed problem.
+ROUNDS = (100, 0.5), (100, 0.5), (200, 0.5), (400, 1), (800, 1), (1600, 1), (2000, 2), (2000, 4), (2000, 8)
+ROUGH_ROUNDS = 3  # that come before the search
+SHORT_ROUND = 250  # iterations of a search's descents; the peak rate falls with the fourth root of a longer round
+SHARP_ROUND, SHARPENING = 5, 15  # slopes narrow until this round ends, over the last 14 fifteenths of the way
+PEAK_RATE = 0.02
 # Another round is run if it promises this share of the spread of the paths' costs, times the
-# square root of its effort over the first round's: a costly round has to earn more.
+# square root of its effort over a short round's: a costly round has to earn more.
 WORTHWHILE = 1.5e-4
 
 
@@ -33,10 +35,10 @@ class Schedule:
         """The iteration at which each round ends."""
         total = self.iterations
         if total is None:
-            return list(itertools.accumulate(min(FIRST_ROUND * 2**i, LONGEST_ROUND) for i in range(ROUNDS)))
+            return list(itertools.accumulate(length for length, _ in ROUNDS))
         if self.steps:
             return [total]
-        return [end for end in (total // 16, total // 4) if end >= FIRST_ROUND // 2] + [total]
+        return [end for end in (total // 16, total // 4) if end >= SHORT_ROUND // 2] + [total]
 
     def round_at(self, iteration: int) -> range:
         """The round of that iteration, or at the very end, the last."""
@@ -44,15 +46,18 @@ class Schedule:
         index = min(bisect.bisect(ends, iteration), len(ends) - 1)
         return range(ends[index - 1] if index else 0, ends[index])
 
-    def batch_factor(self, span: range) -> int:
-        """Once rounds stop getting longer, their batches double instead. That costs less per path,
-        and keeps clipping from hiding the tails of a heavy-tailed problem."""
-        return 1 if self.iterations else FIRST_ROUND * 2 ** self.ends.index(span.stop) // len(span)
+    @property
+    def rough_end(self) -> int:
+        """The iteration at which the search challenges the descent."""
+        return self.ends[0 if self.iterations else ROUGH_ROUNDS - 1]
+
+    def batch_factor(self, span: range) -> float:
+        return 1 if self.iterations else ROUNDS[self.ends.index(span.stop)][1]
 
     def rate(self, iteration: int, span: range) -> float:
         if self.steps:
             return next(rate for start, rate in reversed(self.steps) if iteration >= start)
-        peak = self.peak * float(FIRST_ROUND / max(len(span), FIRST_ROUND)) ** 0.25
+        peak = self.peak * float(SHORT_ROUND / max(len(span), SHORT_ROUND)) ** 0.25
         return peak * cosine_rate(iteration - span.start, len(span))
 
     def sharpness(self, iteration: int) -> float:
@@ -65,8 +70,8 @@ class Schedule:
         return max(len(span) // 200, 100) if self.steps else max(min(len(span) // 10, 500), len(span) // 200, 25)
 
 
-def worthwhile(gain: float, spread: float, effort: int) -> bool:
-    return gain > WORTHWHILE * spread * math.sqrt(effort / FIRST_ROUND)
+def worthwhile(gain: float, spread: float, effort: float) -> bool:
+    return gain > WORTHWHILE * spread * math.sqrt(effort / SHORT_ROUND)
 
 
 def cosine_rate(done: int, length: int) -> float:

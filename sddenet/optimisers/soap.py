@@ -13,25 +13,58 @@ from typing import Any
 import numpy as np
 
 from sddenet.engine.base import Engine
-from sddenet.policies.policy import Policy
 
 from .adam import Adam
 from .base import Optimiser
 
-SOAP_PACE = 2.0  # in `train`, its learning rate is this many times Adam's
-SOAP_SIDE = 512  # of the largest weight matrix that it takes on there, as its cost grows with the cube
+LONGEST_SIDE = 512  # of a matrix that has its axes found, as that costs the side's cube
+EARLY_TURNS = 3, 7  # steps, as the first axes come from one gradient
 MEMORY = 0.95  # of the running covariances, which take in every other gradient
-
-
-def soap_suits(policy: Policy) -> bool:
-    """At that pace it needs the bounded units of a recurrent network."""
-    small = max(max(matrix.shape) for matrix in policy.weights.values()) <= SOAP_SIDE
-    return small and policy.network.family != "feedforward"
 
 
 def refresh_interval(shapes: Iterable[tuple[int, ...]]) -> int:
     """Steps between two sets of axes. It grows with the layers, so that finding them stays a part of the cost."""
-    return max(10, *(max(shape) // 3 for shape in shapes))
+    return max([10, *(side // 3 for shape in shapes for side in shape if side <= LONGEST_SIDE)])
+
+
+class _Side:
+    """The principal axes of one side of a matrix's gradients. Matrices come with that side first."""
+
+    def __init__(self, engine: Engine, size: int) -> None:
+        self.engine = engine
+        self.covariance, self.axes = (
+            engine.xp.zeros((size, size), engine.dtype),
+            engine.xp.eye(size, dtype=engine.dtype),
+        )
+
+    def observe(self, gradient: Any) -> None:
+        self.covariance *= MEMORY
+        self.covariance += gradient @ gradient.T
+
+    def turn(self) -> None:
+        self.axes[...] = self.engine.xp.asarray(np.linalg.eigh(self.engine.to_host(self.covariance))[1])
+
+
+class _Layer:
+    """A matrix's sides. One that is too long, or has one entry, keeps the plain axes."""
+
+    def __init__(self, engine: Engine, shape: tuple[int, int]) -> None:
+        self.left, self.right = (_Side(engine, size) if 1 < size <= LONGEST_SIDE else None for size in shape)
+        self.sides = [side for side in (self.left, self.right) if side]
+
+    def observe(self, gradient: Any) -> None:
+        if self.left:
+            self.left.observe(gradient)
+        if self.right:
+            self.right.observe(gradient.T)
+
+    def rotated(self, matrix: Any) -> Any:
+        matrix = self.left.axes.T @ matrix if self.left else matrix
+        return matrix @ self.right.axes if self.right else matrix
+
+    def plain(self, matrix: Any) -> Any:
+        matrix = self.left.axes @ matrix if self.left else matrix
+        return matrix @ self.right.axes.T if self.right else matrix
 
 
 class Soap:
@@ -40,24 +73,24 @@ class Soap:
     repeatable = False
 
     def __init__(self, engine: Engine) -> None:
-        xp, dtype = engine.xp, engine.dtype
+        xp = engine.xp
         self._gradient, self._unit, self._move = (xp.zeros_like(engine.weights) for _ in range(3))
         self._adam = Adam(xp, self._move, beta2=0.99, clip=True)
-        self.xp, self.skipped, self._to_host = xp, self._adam.skipped, engine.to_host
-        self._layers, self._gradients, self._units, self._moves, self._means = (
+        self.xp, self.skipped, self._rate = xp, self._adam.skipped, 0.0
+        self._weights, self._gradients, self._units, self._moves, self._means = (
             list(engine.plan.policy.layout.split(flat).values())
             for flat in (engine.weights, self._gradient, self._unit, self._move, self._adam.mean)
         )
-        self._covariances = [[xp.zeros((n, n), dtype) for n in move.shape] for move in self._moves]
-        self._axes = [[xp.eye(n, dtype=dtype) for n in move.shape] for move in self._moves]
+        self._layers = [_Layer(engine, move.shape) for move in self._moves]
         self._refresh = refresh_interval(move.shape for move in self._moves)
 
     def prepare(self, rate: float) -> None:
         self._adam.prepare(rate)
+        self._rate = rate
 
     def _factors(self) -> dict[str, Any]:
-        kinds = {"covariance": self._covariances, "axes": self._axes}
-        return {f"{k}{i}": array for k, pairs in kinds.items() for i, array in enumerate(itertools.chain(*pairs))}
+        sides = itertools.chain(*(layer.sides for layer in self._layers))
+        return {f"{name}{i}": getattr(side, name) for i, side in enumerate(sides) for name in ("covariance", "axes")}
 
     def state(self) -> dict[str, Any]:
         return self._adam.state() | self._factors()
@@ -78,32 +111,33 @@ class Soap:
 
     def _update_covariances(self) -> None:
         """Every gradient counts alike, and one that is not finite counts as zero."""
-        xp = self.xp
-        unit = self._gradient / xp.linalg.norm(self._gradient)
+        xp, gradient = self.xp, self._gradient
+        unit = gradient / xp.sqrt(gradient @ gradient)
         self._unit[...] = xp.where(xp.isfinite(unit), unit, 0)
-        for matrix, (left, right) in zip(self._units, self._covariances, strict=True):
-            for covariance, product in (left, matrix @ matrix.T), (right, matrix.T @ matrix):
-                covariance *= MEMORY
-                covariance += product
+        for layer, matrix in zip(self._layers, self._units, strict=True):
+            layer.observe(matrix)
 
     def _turn(self) -> None:
         """The second moments stay as they are: the axes come in order of size, and move slowly."""
-        for covariances, axes, mean in zip(self._covariances, self._axes, self._means, strict=True):
-            plain = axes[0] @ mean @ axes[1].T
-            for covariance, vectors in zip(covariances, axes, strict=True):
-                vectors[...] = self.xp.asarray(np.linalg.eigh(self._to_host(covariance))[1])
-            mean[...] = axes[0].T @ plain @ axes[1]
+        for layer, mean in zip(self._layers, self._means, strict=True):
+            plain = layer.plain(mean).copy()
+            for side in layer.sides:
+                side.turn()
+            mean[...] = layer.rotated(plain)
 
     def step(self, gradient: Any, scale: float, loss_sum: Any) -> Any:
+        steps = self._adam.steps
         self._gradient[...] = gradient
-        if self._adam.steps % 2 == 1:
+        if steps % 2 == 1:
             self._update_covariances()
-        if self._adam.steps % self._refresh == 1:
+        if steps % self._refresh == 1 or steps in EARLY_TURNS:
             self._turn()
-        for matrix, (left, right) in zip(self._gradients, self._axes, strict=True):
-            matrix[...] = left.T @ matrix @ right
+        for layer, matrix in zip(self._layers, self._gradients, strict=True):
+            matrix[...] = layer.rotated(matrix)
         self._move[...] = 0
         good = self._adam.step(self._gradient, scale, loss_sum)
-        for layer, move, (left, right) in zip(self._layers, self._moves, self._axes, strict=True):
-            layer += left @ move @ right.T
+        # A turn can bring momentum onto an axis whose second moment is next to nothing.
+        self._move.clip(-self._rate, self._rate, out=self._move)
+        for weights, layer, move in zip(self._weights, self._layers, self._moves, strict=True):
+            weights += layer.plain(move)
         return good

@@ -12,10 +12,13 @@ OPERATIONS = 2_000  # in one traced function
 VALUES = 1_000_000  # held by one traced function
 PATHS = 2**30
 ITERATIONS = 10**9
+SMALL = 2**23  # bytes
 SCORE_BYTES = 160  # of memory for each path in an estimate
 
 
 def require_memory(needed: float, what: str, remedy: str) -> None:
+    if needed < SMALL:  # asking takes a millisecond, and a run asks a hundred times
+        return
     available = min(psutil.virtual_memory().available, cgroups.free_memory())
     if needed > available:
         raise ValueError(

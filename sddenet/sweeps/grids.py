@@ -29,7 +29,7 @@ from sddenet.support.text import label, shown
 
 POLICY, TRAIN = "policy.", "train."
 FITTING = ("method", "iterations", "batch_size", "learning_rate", "dtype")
-TRAINING, SOLVING = (*FITTING, "guide", "risk", "preset", "test_paths"), (*FITTING, "rule")
+TRAINING, SOLVING = (*FITTING, "guide", "risk", "optimiser", "preset", "test_paths"), (*FITTING, "rule")
 HINTS = {name: f"Training settings are swept as {TRAIN}{name}." for name in (*TRAINING, *SOLVING)}
 HINTS |= {"seed": "Seeds are given with --seeds.", "policy": f"Networks are swept as {POLICY}kind."}
 RUNS = 10_000  # all are held in memory, and the file is written whole

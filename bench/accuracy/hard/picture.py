@@ -7,7 +7,7 @@ from pathlib import Path
 import click
 
 import sddenet as sd
-from sddenet.optimisers.schedule import FIRST_ROUND
+from sddenet.optimisers.schedule import SHORT_ROUND
 
 from .tuning import Wall
 
@@ -21,7 +21,7 @@ def wall_command(out: Path) -> None:
 
     problem, figure = Wall(), Figure((7.5, 3.0), dpi=120, layout="constrained")
     axes = figure.subplots()
-    runs = {"descent alone": ("tab:orange", FIRST_ROUND), "sd.train(problem)": ("tab:blue", None)}
+    runs = {"descent alone": ("tab:orange", SHORT_ROUND), "sd.train(problem)": ("tab:blue", None)}
     for name, (colour, iterations) in runs.items():  # a run of one round has no search
         result = sd.train(problem, iterations=iterations, device="cpu")
         paths, summary = result.samples["x"][:40], result.summary()

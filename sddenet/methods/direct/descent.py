@@ -21,10 +21,8 @@ from sddenet.methods.precision import needs_float64
 from sddenet.methods.stepper import Stepper
 from sddenet.model.sampling import Sampler, generator, has_random_history
 from sddenet.model.traced import Model
-from sddenet.optimisers.adam import clipped_adam, textbook_adam
-from sddenet.optimisers.base import NewOptimiser
-from sddenet.optimisers.schedule import FIRST_ROUND
-from sddenet.optimisers.soap import SOAP_PACE, Soap
+from sddenet.optimisers import OPTIMISERS
+from sddenet.optimisers.adam import textbook_adam
 from sddenet.policies.networks import Network
 from sddenet.policies.policy import Policy, new_policy
 from sddenet.results.result import CurvePoint
@@ -64,6 +62,7 @@ class DescentState:
     widened: bool = False  # whether float32 gave way to float64
     flat: bool = False  # whether the last round's gradients were all zero
     travel: float = math.inf  # the sum of its learning rates
+    optimiser: str = "adam"
     held: bool = False  # whether the best constant took the trained policy's place
 
 
@@ -115,7 +114,7 @@ class Descent:
         scales = found.scales
         if untrained:
             policy, scales, self.search_state = opened(self.workshop, policy, self.given, found)
-        self.state = DescentState(policy, policy, found.constant, scales)
+        self.state = DescentState(policy, policy, found.constant, scales, optimiser=self.settings.optimiser)
         self._open(policy)
 
     def _open(self, policy: Policy) -> None:
@@ -143,16 +142,16 @@ class Descent:
         self.stepper = self._new_stepper(checkpoint["current"], self.state.reviewed)
         self.stepper.restore(checkpoint)
 
-    def _batch_factor(self, span: range) -> int:
+    def _batch_factor(self, span: range) -> float:
         factor = self.schedule.batch_factor(span)
         return max(factor, JUMP_BATCH) if self.smoother.jumps and self.schedule.iterations is None else factor
 
     def _new_stepper(self, policy: Policy, iteration: int) -> Stepper:
-        """For the round of that iteration. The paper has textbook Adam, and no antithetic pairs."""
+        """For the round of that iteration. The paper has textbook Adam, and independent paths."""
         settings, context, paper = self.settings, self.context, self.settings.preset is not None
-        batch = settings.batch_size * self._batch_factor(self.schedule.round_at(iteration))
-        sampler = Sampler(self.model, settings.seed, "train", self.dtype, paired=not paper)
-        new_optimiser: NewOptimiser = textbook_adam if paper else Soap if self.search_state.soap else clipped_adam
+        batch = math.ceil(settings.batch_size * self._batch_factor(self.schedule.round_at(iteration)))
+        sampler = Sampler(self.model, settings.seed, "train", self.dtype, paired=not paper, even=not paper)
+        new_optimiser = textbook_adam if paper else OPTIMISERS[self.state.optimiser].new
         return Stepper(
             self.smoother.smoothed(self.model, self.softness), sampler, policy, context.device, batch, new_optimiser,
             risk=settings.risk, ranks=context.ranks, poll=context.poll,
@@ -185,7 +184,7 @@ class Descent:
             self.stepper.restore(saved)
 
     def _rate(self, iteration: int, span: range) -> float:
-        pace = SOAP_PACE if self.search_state.soap else 1.0
+        pace = OPTIMISERS[self.state.optimiser].pace
         return pace * self.schedule.rate(iteration, span) / 3.0**self.state.retreats / 2.0**self.state.setbacks
 
     @property
@@ -206,7 +205,7 @@ class Descent:
             self._move()
             return False
         state, span = self.state, self.schedule.round_at(self.state.reviewed)
-        if state.iteration == min(state.reviewed + self.schedule.check_every(span), span.stop):
+        if state.iteration >= min(state.reviewed + self.schedule.check_every(span), span.stop):
             return self._review(span)
         self.stepper.step(state.iteration, self._rate(state.iteration, span))
         state.iteration += 1
@@ -225,8 +224,8 @@ class Descent:
 
     @property
     def searching(self) -> bool:
-        """The opening comes before the first round, and the race after it."""
-        racing = self.search_state.reach is not None and self.state.reviewed >= self.schedule.ends[0]
+        """The opening comes before the first round, and the race after the rough ones."""
+        racing = self.search_state.reach is not None and self.state.reviewed >= self.schedule.rough_end
         return self.search_state.opening or (racing and not self.state.done)
 
     def _move(self) -> None:
@@ -249,7 +248,7 @@ class Descent:
         stepper, curve, skipped = self.stepper, self.curve, int(self.stepper.optimiser.skipped)
         with self._all_or_nothing():
             self._check(skipped, self.schedule.check_every(span))
-            if self.state.iteration == span.stop:
+            if self.state.iteration >= span.stop:
                 self._end_round(span)
         stepper.optimiser.skipped[...] = self.stepper.optimiser.skipped[...] = 0
         self.state.skipped, self.state.reviewed = self.state.skipped + skipped, self.state.iteration
@@ -262,8 +261,8 @@ class Descent:
         finite = 2 * skipped <= min(interval, state.iteration)
         scores = self.validation.curve.run(self.stepper.engine)
         point = self.validation.point(state.iteration, scores)
-        if self.search_state.soap and (not finite or self._is_wild(point)):
-            self.search_state = replace(self.search_state, soap=False)
+        if state.optimiser != "adam" and (not finite or self._is_wild(point)):
+            state.optimiser = "adam"
             self._begin(state.best)
         elif finite:
             self.curve += (point,)
@@ -315,7 +314,7 @@ class Descent:
         else:
             last = schedule.iterations is None and span.stop == schedule.ends[-1]
             effort = len(span) * self._batch_factor(span)
-            share = settled_share(effort, self.search_state.soap, last)
+            share = settled_share(effort, self.search_state.hard, last)
             judgement = self.validation.judge_round(state.best, policy, effort, state.start_loss, share)
         state.levelled_off, state.flat = judgement.levelled_off, not self.stepper.optimiser.state()["square"].any()
         state.travel = sum(self._rate(iteration, span) for iteration in span)
@@ -324,8 +323,8 @@ class Descent:
         elif not judgement.levelled_off:
             state.setbacks += 1
         sharp = not self.softness.applies or schedule.sharpness(state.iteration) == 1
-        settled = (judgement.levelled_off and span.start > FIRST_ROUND and sharp) or state.setbacks > SETBACKS
-        state.done = state.iteration == schedule.ends[-1] or (schedule.iterations is None and settled)
+        settled = (judgement.levelled_off and span.stop > schedule.rough_end and sharp) or state.setbacks > SETBACKS
+        state.done = state.iteration >= schedule.ends[-1] or (schedule.iterations is None and settled)
         if not state.done:
             self._next_round()
         elif not policy.network.plain:

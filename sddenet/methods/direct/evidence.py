@@ -1,4 +1,4 @@
-"""What is measured once training ends: the test on fresh paths in float64, and sample paths.
+"""What is measured once training ends: the test on fresh paths, and sample paths.
 
 It runs on the CPU, in less time than a GPU's kernels for it would take to compile.
 """
@@ -10,10 +10,13 @@ import contextlib
 import numpy as np
 
 from sddenet.engine.base import Scores
+from sddenet.evaluation.economy import Control, control_for, in_float32, is_costly, resized
 from sddenet.evaluation.scorer import Scorer, as_policy
-from sddenet.evaluation.scoring import trajectories
+from sddenet.evaluation.scoring import default_paths, trajectories
+from sddenet.evaluation.settling import for_length
 from sddenet.model.sampling import Sampler
 from sddenet.model.step import Rule
+from sddenet.model.traced import Model
 from sddenet.policies.policy import Policy, constant_policy
 from sddenet.results.result import Result
 from sddenet.support.checks import Array
@@ -22,45 +25,76 @@ from sddenet.support.errors import DivergenceError
 from .descent import Descent
 
 SAMPLE_PATHS, SAMPLE_VALUES, SAMPLE_OBJECTIVES = 256, 2**17, 4096
+FEWEST_TEST_PATHS = 4096
 
 
 def _samples(scorer: Scorer, policies: dict[str, Policy | Rule], objective: Array) -> dict[str, Array]:
     model = scorer.model
-    count = min(scorer.paths, SAMPLE_PATHS, max(SAMPLE_VALUES // (model.steps * (model.n + model.m)), 4))
+    values = model.steps * (model.n + model.m) + model.history_steps * model.n
+    count = min(scorer.paths, SAMPLE_PATHS, max(SAMPLE_VALUES // values, 4))
     samples = {"t": model.times, "objective": objective[:SAMPLE_OBJECTIVES].copy()}
     for prefix, policy in policies.items():
         sample = trajectories(model, policy, scorer.sampler, count, scorer.device)
         with np.errstate(over="ignore"):
             samples |= {f"{prefix}x": sample.x.astype(np.float32), f"{prefix}u": sample.u.astype(np.float32)}
+            if not prefix:
+                samples["history"] = sample.history.astype(np.float32)
+        if model.stated.stop:
+            samples[f"{prefix}stopped"] = sample.stopped
     return samples
 
 
 def _curve_reference(descent: Descent) -> float | None:
     """The known solution on the validation paths, with its penalty, as a level for the training curve."""
     model, curve = descent.model, descent.validation.curve
-    sampler = Sampler(model, descent.settings.seed, "validation", "float64", paired=curve.sampler.paired)
+    own = descent.settings.preset is None
+    sampler = Sampler(model, descent.settings.seed, "validation", "float64", paired=own, even=own)
     scorer = Scorer(model, sampler, curve.paths, curve.device.host, curve.risk, poll=curve.poll)
     with contextlib.suppress(DivergenceError):
         return model.sign * float(scorer.losses(scorer.scores(model.problem.solution)).mean())
     return None
 
 
-def add_evidence(result: Result, descent: Descent) -> tuple[Scorer, Scores]:
-    """Returns the test's scorer, and the policy's scores on it."""
-    model, settings, context = descent.model, descent.settings, descent.context
-    sampler, policy = Sampler(model, settings.seed, "test", "float64"), as_policy(model, result.policy)
-    scorer = Scorer(
-        model, sampler, settings.test_paths, context.device.host, settings.risk, context.ranks, context.poll
-    )
-    scores = scorer.scores(policy, "the trained policy")
+def _cheapened(
+    scorer: Scorer, policies: list[Policy | Rule], constant: Policy, descent: Descent
+) -> tuple[Scorer, Control | None]:
+    """A test whose size was not asked for runs the policy on at most twice the paths that it was trained on."""
+    if descent.settings.test_paths or not is_costly(policies[0], scorer.paths):
+        return scorer, None
+    if descent.dtype == "float32":
+        scorer = in_float32(scorer, policies)
+    fewest = max(2 * descent.state.iteration * descent.settings.batch_size, FEWEST_TEST_PATHS)
+    control = control_for(scorer, policies[0], constant, fewest)
+    return resized(scorer, control.paths) if control else scorer, control
+
+
+def add_evidence(result: Result, descent: Descent, model: Model) -> tuple[Scorer, Scores]:
+    """Returns the test's scorer, and the policy's scores on it. `model` is the one to test on."""
+    settings, context, policy = descent.settings, descent.context, for_length(model, as_policy(model, result.policy))
+    sampler = Sampler(model, settings.seed, "test", "float64")
+    paths, solution = settings.test_paths or default_paths(model), model.problem.solution
+    exact = Scorer(model, sampler, paths, context.device.host, settings.risk, context.ranks, context.poll)
+    constant = constant_policy(model, descent.state.constant)
+    policies = [policy, constant, *([] if solution is None else [solution])]
+    scorer, control = _cheapened(exact, policies, constant, descent)
     context.pause()
-    reference = scorer.solution_scores()
+    found = scorer.run_all(policies)
+    if scorer is not exact and not all(scores.finite.all() for scores in found):
+        scorer, control, found = exact, None, exact.run_all(policies)
+    context.pause()
+    scores, held, reference = found[0], found[1], None if solution is None else found[2]
+    if not scores.finite.all():
+        scorer.scores(policy, "the trained policy")  # which says why
+    if reference is not None and not reference.finite.all():
+        reference = scorer.solution_scores()  # likewise
     result.test = scorer.estimate(scores, reference)
-    context.pause()
-    with contextlib.suppress(DivergenceError):  # the trained policy may be the only one that stays finite
-        result.constant = scorer.compare(scores, scorer.scores(constant_policy(model, descent.state.constant)))
+    if held.finite.all():  # the trained policy may be the only one that stays finite
+        result.constant = scorer.compare(scores, held)
+    if control:
+        result.test = control.sharpened(scorer, result.test, scores, reference)
+        result.constant = control.compared(scorer, scorer.compare(scores, held), held)
     shown = {"": policy}
     if reference is not None:
-        shown["reference_"], result.curve_reference = model.problem.solution, _curve_reference(descent)
-    result.samples = _samples(scorer, shown, scores.objective)
+        shown["reference_"], result.curve_reference = solution, _curve_reference(descent)
+    result.samples = _samples(exact, shown, scores.objective)
     return scorer, scores

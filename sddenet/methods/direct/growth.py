@@ -66,6 +66,7 @@ def with_clock(policy: Policy, clock: Array) -> Policy:
     for matrix in layout.matrices:
         if 0 <= layout.clock - matrix.source < matrix.cols:
             changed.weights[matrix.name][:, layout.clock - matrix.source] = 0.0
+    changed.weights["output"][:, layout.trend_starts.start - layout.output.source :] = 0.0
     return replace(changed, clock=clock)
 
 

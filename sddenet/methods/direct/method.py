@@ -24,6 +24,7 @@ from .evidence import add_evidence
 from .halving import with_half_step
 from .settings import ASKED, require_room, resolve
 from .smoothing import Smoother
+from .stages import Stages
 from .starts import name_of, network_of, read_start
 from .verdict import doubts
 
@@ -40,6 +41,8 @@ class GlobalMethod(Method[Result]):
     ) -> None:
         default = network_from(saved.settings["network"]) if saved else network_of(start, policy)
         self.problem, self.given = problem, start
+        if saved and "optimiser" not in saved.settings:  # format 1 had only Adam
+            asked = asked | {"optimiser": asked["optimiser"] or "adam"}
         self.first, self.resolved, self.settings = resolve(
             problem, as_network(policy, default), with_saved(asked, saved)
         )
@@ -67,30 +70,34 @@ class GlobalMethod(Method[Result]):
         return described
 
     def start(self, context: Context, saved: Result | None) -> None:
-        self.descent = Descent(self.model, self.resolved, context, self.origin)
+        self.stages = Stages(self.model, self.resolved, context, self.origin)
         if saved and saved.checkpoint:
-            self.descent.restore(saved.checkpoint)
+            self.stages.restore(saved.checkpoint)
             self.descent.curve = curve_points(saved.curve)
         else:
-            self.descent.start(self.first)
+            self.stages.start(self.first)
+
+    @property
+    def descent(self) -> Descent:
+        return self.stages.descent
 
     def advance(self) -> Progress | None:
-        descent = self.descent
-        if not descent.advance():
+        if not self.stages.advance():
             return None
+        descent = self.descent
         return Progress(planned=descent.planned, policy=descent.policy, **descent.curve[-1]._asdict())
 
     @property
     def done(self) -> bool:
-        return self.descent.state.done
+        return self.stages.done
 
     def status(self) -> tuple[int, int, str]:
         descent = self.descent
         label = descent.search_state.stage if descent.searching else f"objective {descent.curve[-1].objective:.6g}"
-        return descent.state.iteration, descent.planned, label
+        return descent.state.iteration, descent.planned, self.stages.label or label
 
     def state(self) -> dict[str, Any]:
-        return self.descent.checkpoint()
+        return self.stages.checkpoint()
 
     def result(self, problem: dict[str, Any]) -> Result:
         descent, state, notes = self.descent, self.descent.state, []
@@ -114,10 +121,11 @@ class GlobalMethod(Method[Result]):
 
     def finish(self, outcome: Result) -> None:
         context = self.descent.context
-        scorer, scores = add_evidence(outcome, self.descent)
+        scorer, scores = add_evidence(outcome, self.descent, self.stages.tested(outcome.policy))
         if self.done and (reasons := doubts(outcome, self.descent, scorer.losses(scores))):
             outcome.levelled_off = None
             outcome.notes += reasons
+        self.stages.conclude(outcome)
         if self.descent.dead_outputs(outcome.policy).any():
             outcome.notes.append(DEAD_OUTPUT)
             if context.ranks.rank == 0:

@@ -18,8 +18,7 @@ from sddenet.evaluation.scorer import Scorer
 from sddenet.methods.pilot import Pilot
 from sddenet.methods.stepper import Stepper
 from sddenet.model.traced import Model
-from sddenet.optimisers.adam import clipped_adam
-from sddenet.optimisers.soap import SOAP_PACE, Soap, soap_suits
+from sddenet.optimisers import OPTIMISERS
 from sddenet.policies.policy import Policy, constant_policy
 from sddenet.support.checks import Array
 from sddenet.tracing.interpret import values_on_paths
@@ -127,8 +126,8 @@ class Pricing:
         model: Model = workshop.smoother.smoothed(self.model.priced(state.penalty), softness)
         wanted = BATCH_BREACHES / self.target if self.model.members.chance else 0
         batch = max(2 * int(np.clip(wanted, FEWEST_IN_BATCH, MOST_IN_BATCH) // 2), settings.batch_size)
-        new_optimiser, pace = (Soap, SOAP_PACE) if soap_suits(policy) else (clipped_adam, 1.0)
-        sampler = workshop.sampler(f"leg {state.legs}", self.dtype)
+        new_optimiser, pace = OPTIMISERS[settings.optimiser]
+        sampler = workshop.sampler(f"leg {state.legs}", self.dtype, even=True)
         stepper = Stepper(
             model, sampler, policy, workshop.device, batch, new_optimiser, risk=settings.risk, poll=workshop.poll
         )

@@ -16,8 +16,7 @@ import numpy as np
 
 from sddenet.evaluation.intervals import mean_and_error
 from sddenet.model.sampling import has_random_history
-from sddenet.optimisers.schedule import FIRST_ROUND
-from sddenet.optimisers.soap import soap_suits
+from sddenet.optimisers.schedule import SHORT_ROUND
 from sddenet.policies.networks import Network
 from sddenet.policies.policy import Policy, constant_policy, new_policy
 from sddenet.support.checks import Array
@@ -61,7 +60,7 @@ class SearchState:
     rule_losses: Array | None = None  # of the user's rule, path by path
     losses: Sequence[float] = ()  # of the first round, and then of each rival
     rivals: int | None = None  # that will run at least, once the scouts are back
-    soap: bool = False  # whether it takes over from Adam
+    hard: bool = False  # whether it found a race, jumps or a stiff penalty
 
     @property
     def opening(self) -> bool:
@@ -201,7 +200,7 @@ class Search:
             rivals = FEWEST_RIVALS
         log.debug("Scouts: %s against %.6g; %d rivals", scouts.losses(found).mean(axis=1), loss, rivals)
         if rivals:  # who get lessons as well as a round
-            best = self.workshop.trained(best, FIRST_ROUND)
+            best = self.workshop.trained(best, SHORT_ROUND)
         return best, replace(state, losses=(self.workshop.loss(best),), rivals=rivals)
 
     def _rival(self, index: int, state: SearchState) -> Policy:
@@ -226,7 +225,7 @@ class Search:
         reached = workshop.model.steps
         while reached < steps:
             policy, reached = grown(whole, policy, reached), min(math.ceil(RIVAL_GROWTH * reached), steps)
-        return whole.trained(over_steps(policy, whole.model), FIRST_ROUND)
+        return whole.trained(over_steps(policy, whole.model), SHORT_ROUND)
 
     def _race(self, best: Policy, state: SearchState) -> tuple[Policy, SearchState]:
         rival = self._rival(len(state.losses) - 1, state)
@@ -236,7 +235,7 @@ class Search:
         return rival if wins else best, replace(state, losses=(*state.losses, loss))
 
     def _conclude(self, best: Policy, state: SearchState, softness: Softness) -> Move:
-        """Choose the gradient and the optimiser for the rest of the run. SOAP is for problems that have proved hard.
+        """Choose the gradient for the rest of the run.
 
         At the optimum the policy's reaction to the state adds nothing to the gradient's mean, and beside a jump,
         where the policy is steep, it adds most of the noise. So it is left out, unless it clearly helps.
@@ -247,10 +246,10 @@ class Search:
         if workshop.smoother.jumps:
             choices = (replace(workshop.softness, feedback=feedback) for feedback in (False, True))
             without, full = (
-                replace(workshop, softness=choice, name="feedback").trained(best, FIRST_ROUND) for choice in choices
+                replace(workshop, softness=choice, name="feedback").trained(best, SHORT_ROUND) for choice in choices
             )
             gain, error = mean_and_error(workshop.losses(without) - workshop.losses(full), paired=True)
             softness = replace(softness, feedback=bool(gain > 3 * error))
             best = full if softness.feedback else without
         hard = bool(state.rivals) or bool(workshop.smoother.jumps) or softness.hinge_widths is not None
-        return Move(best, replace(state, soap=hard and soap_suits(best)), softness)
+        return Move(best, replace(state, hard=hard), softness)

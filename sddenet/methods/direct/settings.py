@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from typing import Any
 
 from sddenet.engine.device import Device, dtype_name
@@ -11,6 +11,7 @@ from sddenet.evaluation.scoring import TEST_PATHS
 from sddenet.kernels.targets.cpu.simd import host_simd
 from sddenet.model.problem import Problem
 from sddenet.model.risk import CVaR, Risk, as_risk
+from sddenet.optimisers import OPTIMISERS
 from sddenet.optimisers.schedule import PEAK_RATE, Schedule
 from sddenet.policies.networks.base import Network
 from sddenet.policies.policy import Policy
@@ -19,7 +20,7 @@ from sddenet.support import checks, limits
 from . import presets
 
 BATCH = 128
-ASKED = ("iterations", "batch_size", "seed", "dtype", "risk", "learning_rate", "preset", "test_paths")
+ASKED = ("iterations", "batch_size", "seed", "dtype", "risk", "learning_rate", "optimiser", "preset", "test_paths")
 
 
 @dataclass(frozen=True)
@@ -30,7 +31,8 @@ class Settings:
     risk: Risk | None
     schedule: Schedule
     preset: str | None
-    test_paths: int
+    optimiser: str
+    test_paths: int | None  # None leaves it to the test
 
 
 def _start(problem: Problem, policy: Any, preset: str | None) -> Network | Policy:
@@ -58,7 +60,11 @@ def resolve(problem: Problem, policy: Any, asked: dict[str, Any]) -> tuple[Netwo
     start, risk = _start(problem, policy, preset), as_risk(asked["risk"])
     network = start if isinstance(start, Network) else start.network
     schedule = Schedule(iterations, rate or PEAK_RATE)
+    test_paths = asked["test_paths"]
+    optimiser = checks.choice("optimiser", given("optimiser", "adam" if preset else "soap"), OPTIMISERS)
     if preset:
+        if optimiser != "adam":
+            raise ValueError(f"The preset trains with Adam, as the paper does. Leave out optimiser={optimiser!r}.")
         paper = presets.paper(problem)
         iterations = iterations or paper.training(network).iterations
         schedule = Schedule(iterations, 0.0, ((0, rate),) if rate else paper.rates)
@@ -69,11 +75,14 @@ def resolve(problem: Problem, policy: Any, asked: dict[str, Any]) -> tuple[Netwo
         risk=risk,
         schedule=schedule,
         preset=preset,
-        test_paths=checks.whole("test_paths", given("test_paths", TEST_PATHS), 2, limits.PATHS),
+        optimiser=optimiser,
+        test_paths=test_paths if test_paths is None else checks.whole("test_paths", test_paths, 2, limits.PATHS),
     )
-    stored = {name: getattr(settings, name) for name in ("seed", "batch_size", "dtype", "preset", "test_paths")}
+    as_they_are = "seed", "batch_size", "dtype", "optimiser", "preset", "test_paths"
+    stored = {name: getattr(settings, name) for name in as_they_are}
     stored |= {"risk": str(risk or "mean"), "iterations": iterations, "learning_rate": rate}
-    return start, settings, stored | {"rates": schedule.steps or schedule.peak, "network": network.settings()}
+    stored |= {"rates": schedule.steps or schedule.peak, "network": network.settings() | asdict(network)}
+    return start, settings, stored
 
 
 def require_room(problem: Problem, start: Network | Policy, settings: Settings, device: Device) -> None:
@@ -81,7 +90,7 @@ def require_room(problem: Problem, start: Network | Policy, settings: Settings, 
 
     This is a lower bound. The engine checks again once it knows the whole layout.
     """
-    paths = settings.test_paths
+    paths = settings.test_paths or TEST_PATHS
     limits.require_memory(limits.SCORE_BYTES * paths, f"A test on {paths:,} paths", "Use fewer test paths.")
     sizes = [getattr(problem, name, None) for name in ("steps", "state_dim", "control_dim")]
     largest = limits.STEPS, limits.DIMENSION, limits.DIMENSION

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import logging
 import math
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -14,15 +15,17 @@ from sddenet.evaluation.scorer import Scorer
 from sddenet.methods.method import Context
 from sddenet.model.sampling import Sampler
 from sddenet.model.traced import Model
-from sddenet.optimisers.schedule import worthwhile
+from sddenet.optimisers.schedule import SHORT_ROUND, worthwhile
 from sddenet.policies.policy import Policy
 from sddenet.results.result import CurvePoint
 from sddenet.support.checks import Array
 
 from .settings import Settings
 
+log = logging.getLogger("sddenet")
+
 CURVE_PATHS, PRESET_CURVE_PATHS = 512, 256
-ROUND_PATHS, MOST_ROUND_PATHS = 8192, 2**17  # for judging a round, the first per thousand of its iterations
+ROUND_PATHS, MOST_ROUND_PATHS = 2048, 2**17  # for judging a round, the first per SHORT_ROUND iterations
 NORMAL_RANGE = 3.3  # standard deviations between the quantiles at 5% and 95%
 # Shares of the gain so far or of the loss, whichever is less. A thousand more iterations must promise the first, or on
 # a problem that has proved hard, the second. A run at its longest has levelled off if a round promises under the third.
@@ -41,14 +44,15 @@ def spread_of(losses: Array, start_loss: float) -> float:
     return float(high - low) / NORMAL_RANGE or float(np.nan_to_num(start_loss - losses.mean(), posinf=0.0))
 
 
-def settled_share(effort: int, hard: bool, last: bool) -> float:
+def settled_share(effort: float, hard: bool, last: bool) -> float:
     return IMMATERIAL if last else (SETTLED_HARD if hard else SETTLED) * math.sqrt(effort / 1000)
 
 
 class Validation:
     def __init__(self, model: Model, settings: Settings, context: Context) -> None:
         self.model, self.settings, self.context = model, settings, context
-        self.sampler = Sampler(model, settings.seed, "validation", settings.dtype, paired=settings.preset is None)
+        own = settings.preset is None
+        self.sampler = Sampler(model, settings.seed, "validation", settings.dtype, paired=own, even=own)
         self.curve = self.scorer(PRESET_CURVE_PATHS if settings.preset else CURVE_PATHS)
 
     def scorer(self, paths: int) -> Scorer:
@@ -60,13 +64,20 @@ class Validation:
             objective = self.model.sign * self.curve.costs(scores).mean()
             return CurvePoint(iteration, self.context.clock(), float(objective), float(scores.penalty.mean()))
 
-    def judge_round(self, before: Policy, after: Policy, effort: int, start_loss: float, share: float) -> Judgement:
+    def judge_round(self, before: Policy, after: Policy, effort: float, start_loss: float, share: float) -> Judgement:
         """`effort` is the round's iterations, times its multiple of the batch. `share` is from `settled_share`."""
-        scorer = self.scorer(min(ROUND_PATHS * max(effort // 1000, 1), MOST_ROUND_PATHS))
-        earlier, losses = (scorer.capped_losses(scorer.run(scorer.engine(policy))) for policy in (before, after))
+        scorer = self.scorer(min(ROUND_PATHS * math.ceil(effort / SHORT_ROUND), MOST_ROUND_PATHS))
+        earlier, losses = map(scorer.capped_losses, scorer.run_all([before, after]))
         if not (np.isfinite(earlier).all() and np.isfinite(losses).all()):
             return Judgement(False if np.isfinite(losses).all() else None, worse=bool(np.isfinite(earlier).all()))
-        gain, error = mean_and_error(earlier - losses, self.sampler.paired)
+        gain, error = mean_and_error(earlier - losses, group=self.sampler.group)
+        log.debug(
+            "A round gained %.3g ± %.2g, to %.7g; spread %.3g",
+            gain,
+            error,
+            losses.mean(),
+            spread_of(losses, start_loss),
+        )
         worse = gain < -2 * error
         # The next round may bring half as much. A large error means that the policy is still moving.
         promise = (-gain if worse else max(gain, 0) / 2) + error

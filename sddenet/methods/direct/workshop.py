@@ -20,8 +20,7 @@ from sddenet.model.risk import Risk
 from sddenet.model.sampling import Sampler, generator
 from sddenet.model.traced import Model
 from sddenet.model.variants import shortened
-from sddenet.optimisers.adam import clipped_adam
-from sddenet.optimisers.soap import SOAP_PACE, Soap, soap_suits
+from sddenet.optimisers import OPTIMISERS
 from sddenet.policies.policy import Policy
 from sddenet.support.checks import Array
 from sddenet.tracing.graph import Graph
@@ -61,8 +60,8 @@ class Workshop:
     def rng(self, *key: Any) -> np.random.Generator:
         return generator(self.settings.seed, self.name, *key)
 
-    def sampler(self, purpose: str, dtype: str) -> Sampler:
-        return Sampler(self.model, self.settings.seed, f"{self.name}, {purpose}", dtype, paired=True)
+    def sampler(self, purpose: str, dtype: str, even: bool = False) -> Sampler:
+        return Sampler(self.model, self.settings.seed, f"{self.name}, {purpose}", dtype, paired=True, even=even)
 
     def losses(self, policy: Policy | Graph) -> Array:
         """On fixed paths, and infinite where they are not finite."""
@@ -87,13 +86,11 @@ class Workshop:
     def descend(self, model: Model, policy: Policy, iterations: int, risk: Risk | None, attempt: int = 0) -> Policy:
         """One warm-up and decay. Each further attempt is more cautious."""
         batch = min(self.settings.batch_size, LEG_BATCH * (8 if risk else 1))
-        sampler = self.sampler(f"{iterations} iterations", self.settings.dtype)
-        new_optimiser, pace = (
-            (Soap, SOAP_PACE) if soap_suits(policy) and not attempt else (clipped_adam, CAUTION**-attempt)
-        )
+        sampler = self.sampler(f"{iterations} iterations", self.settings.dtype, even=True)
+        new_optimiser, pace = OPTIMISERS["adam" if attempt else self.settings.optimiser]
         stepper = Stepper(model, sampler, policy, self.device, batch, new_optimiser, risk=risk, poll=self.poll)
         stepper.set_level(Scorer(model, sampler, batch, self.device, poll=self.poll))
-        stepper.descend(iterations, pace * self.settings.schedule.peak)
+        stepper.descend(iterations, pace * self.settings.schedule.peak / CAUTION**attempt)
         return stepper.policy
 
     def trained(self, policy: Policy, iterations: int) -> Policy:

@@ -285,7 +285,7 @@ class HybridNow(Method[Result]):
         )  # fmt: skip
 
     def finish(self, outcome: Result) -> None:
-        scorer, scores = add_evidence(outcome, self.descent)
+        scorer, scores = add_evidence(outcome, self.descent, self.model)
         outcome.guide = scorer.compare(scores, scorer.scores(self.first_guide, "the guide"))
         if isinstance(outcome.policy, StagedPolicy):
             outcome.samples["value"] = _sample_values(scorer, outcome.policy, len(outcome.samples["x"]))

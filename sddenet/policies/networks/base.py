@@ -63,7 +63,10 @@ class Network:
         raise NotImplementedError
 
     def step(self, weights: dict[str, Array], carry: Array, memory: Array, inputs: Array) -> tuple[Array, Array, Array]:
-        """The cell in NumPy, for one path: its output, carry and memory. The caller moves a window on."""
+        """The cell in NumPy, for one path: its output and trends, carry and memory.
+
+        The caller moves a window on.
+        """
         raise NotImplementedError
 
     def seeded(self, state_dim: int) -> int:
@@ -85,12 +88,13 @@ class Network:
         one = cell.carry + observed + 1
         source = one if self.plain and cell.matrices else cell.carry - cell.window
         rows, target = 1 if self.with_slopes else controls, sum(matrix.rows for matrix in cell.matrices)
-        return Layout(cell, observed, Matrix("output", rows, one + 1 + cell.hidden - source, source, target, 1, False))
+        end = one + 1 + cell.hidden + cell.trends
+        return Layout(cell, observed, Matrix("output", rows, end - source, source, target, 1, False))
 
     def chosen(self) -> dict[str, Any]:
         """The settings that are not at their defaults."""
         blank = type(self)().settings()
-        return {name: value for name, value in self.settings().items() if value != blank[name]}
+        return {name: value for name, value in self.settings().items() if value != blank.get(name)}
 
     def settings(self) -> dict[str, Any]:
         return {"kind": self.kind, **dataclasses.asdict(self)}

@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
 
-from sddenet.kernels.networks import activations
+from sddenet.kernels.networks import activations, trends
 from sddenet.model.traced import Model
 from sddenet.support import checks, limits
 from sddenet.support.checks import Array
@@ -14,13 +15,20 @@ from sddenet.support.checks import Array
 from .base import Network, default_units
 from .layout import Cell, Matrix
 
+TREND, TREND_ROWS = 4, 256  # the default degree, which is lowered until its rows fit
+Stepped = tuple[Array, Array, Array]
+
 
 @dataclass(frozen=True)
 class Recurrent(Network):
-    """A cell of `hidden` units, which reads the last `warmup` of the history before it acts."""
+    """A cell of `hidden` units, which reads the last `warmup` of the history before it acts.
+
+    The output layer's gains on the inputs are polynomials in time, of degree `trend`.
+    """
 
     hidden: int | None = None
     warmup: float | None = None
+    trend: int | None = None
     family = "recurrent"
 
     def __post_init__(self) -> None:
@@ -29,6 +37,8 @@ class Recurrent(Network):
             object.__setattr__(self, "hidden", checks.whole("hidden", self.hidden, 1, limits.WIDTH))
         if self.warmup is not None:
             checks.number("warmup", self.warmup, 0)
+        if self.trend is not None:
+            object.__setattr__(self, "trend", checks.whole("trend", self.trend, 0, 2 * TREND))
 
     def resolved(self, model: Model, own_terms: bool, random_history: bool) -> tuple[Network, int]:
         if self.warmup is not None:
@@ -37,7 +47,33 @@ class Recurrent(Network):
             warm = max(model.history_steps - 1, 0)
         else:  # an infinite memory among the inputs already sums up all that its history matters for
             warm = min(model.history_steps, model.reach if own_terms else limits.STEPS) if random_history else 0
-        return replace(self, hidden=self.hidden or default_units(model), warmup=warm * model.h), warm
+        trend, units = self.trend, self.hidden or default_units(model)
+        if trend is None and not (self.hidden or self.plain or model.stationary):
+            observed = model.observe.size if model.observe else sum(map(model.term_size, model.terms))
+            trend = min(TREND, TREND_ROWS // (observed + 2))
+            units = max(units - 16 * (trend == TREND), 16)  # as the gains carry much of the load
+        return replace(self, hidden=units, warmup=warm * model.h, trend=trend or 0), warm
+
+    def _cell(self, inputs: int) -> Cell:
+        raise NotImplementedError
+
+    def _step(self, weights: dict[str, Array], carry: Array, memory: Array, inputs: Array) -> Stepped:
+        raise NotImplementedError
+
+    def cell(self, inputs: int, window: int) -> Cell:
+        return self._cell(inputs)._replace(trends=(self.trend or 0) * inputs)
+
+    def step(self, weights: dict[str, Array], carry: Array, memory: Array, inputs: Array) -> Stepped:
+        hidden, carry, memory = self._step(weights, carry, memory, inputs)
+        rows, time = [hidden], trends.PACE * inputs[-2]
+        for _ in range(self.trend or 0):
+            inputs = inputs * time
+            rows.append(inputs)
+        return np.concatenate(rows), carry, memory
+
+    def settings(self) -> dict[str, Any]:
+        """A policy from format 1 has no `trend`, and is saved again without one."""
+        return {name: value for name, value in super().settings().items() if (name, value) != ("trend", None)}
 
     def seeded(self, state_dim: int) -> int:
         return min(state_dim, self.units) if self.plain else 0
@@ -59,11 +95,11 @@ class LSTM(Recurrent):
 
     kind, kernels = "lstm", "sddenet.kernels.networks.lstm"
 
-    def cell(self, inputs: int, window: int) -> Cell:
+    def _cell(self, inputs: int) -> Cell:
         units = self.units
         return Cell(units, units, units, [Matrix("gates", 4 * units, units + inputs, 0, 0, gates=4)])
 
-    def step(self, weights: dict[str, Array], carry: Array, memory: Array, inputs: Array) -> tuple[Array, Array, Array]:
+    def _step(self, weights: dict[str, Array], carry: Array, memory: Array, inputs: Array) -> Stepped:
         hidden, memory = _gated(weights["gates"] @ np.append(carry, inputs), memory)
         return hidden, hidden, memory
 
@@ -73,13 +109,13 @@ class GRU(Recurrent):
 
     kind, kernels = "gru", "sddenet.kernels.networks.gru"
 
-    def cell(self, inputs: int, window: int) -> Cell:
+    def _cell(self, inputs: int) -> Cell:
         units = self.units
         gates = Matrix("gates", 2 * units, units + inputs, 0, 0, gates=2)
         candidate = Matrix("candidate", units, inputs, units, 2 * units)
         return Cell(units, units, 0, [gates, candidate, Matrix("recurrent", units, units, 0, 3 * units)])
 
-    def step(self, weights: dict[str, Array], carry: Array, memory: Array, inputs: Array) -> tuple[Array, Array, Array]:
+    def _step(self, weights: dict[str, Array], carry: Array, memory: Array, inputs: Array) -> Stepped:
         reset, keep = activations.reference("sigmoid", weights["gates"] @ np.append(carry, inputs)).reshape(2, -1)
         candidate = np.tanh(weights["candidate"] @ inputs + reset * (weights["recurrent"] @ carry))
         hidden = candidate + keep * (carry - candidate)
@@ -91,11 +127,11 @@ class PeepholeLSTM(Recurrent):
 
     kind, kernels = "peephole", "sddenet.kernels.networks.peephole"
 
-    def cell(self, inputs: int, window: int) -> Cell:
+    def _cell(self, inputs: int) -> Cell:
         units = self.units
         gates = Matrix("gates", 3 * units, units + inputs, 0, 0, gates=3)
         return Cell(units, units, 0, [gates, Matrix("candidate", units, inputs, units, 3 * units)])
 
-    def step(self, weights: dict[str, Array], carry: Array, memory: Array, inputs: Array) -> tuple[Array, Array, Array]:
+    def _step(self, weights: dict[str, Array], carry: Array, memory: Array, inputs: Array) -> Stepped:
         sums = np.append(weights["gates"] @ np.append(carry, inputs), weights["candidate"] @ inputs)
         return *_gated(sums, carry), memory
