@@ -18,6 +18,7 @@ from sddenet.cli.output import aside, report
 @options.problem_options(required=False)
 @click.option("--paths", type=COUNT, help="Default: as in the run's own test, or 65536.")
 @click.option("--seed", type=COUNT, help="Default: the run's own, which repeats its test.")
+@click.option("--steps", type=COUNT, help="For a stationary problem. Default: until it has settled.")
 @click.option("--against", metavar="FILE.h5", help="Compare with this run's policy, on the same paths.")
 @click.option("--antithetic", is_flag=True, help="Draw Brownian paths in opposite pairs.")
 @options.risk_option
@@ -51,7 +52,7 @@ def evaluate(
             policy, risk = saved.policy, risk or saved.settings["risk"]
             seed = saved.settings["seed"] if seed is None else seed
             if settings["paths"] is None:
-                settings["paths"] = saved.settings["test_paths"]
+                settings["paths"] = saved.test.paths if saved.test else saved.settings["test_paths"]
             if changes:
                 warnings.warn(
                     f"This is not the problem that {file} was trained on: {'; '.join(changes)}.", stacklevel=1
