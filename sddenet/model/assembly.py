@@ -7,6 +7,7 @@ from typing import NamedTuple
 from sddenet.tracing.graph import Node
 from sddenet.tracing.outputs import StepOutputs
 
+from .alternatives import with_shared_boundaries
 from .controls import Applied, with_applied
 from .events import STOPPED, Ending, rows, with_chance, with_stop
 
@@ -29,6 +30,8 @@ def assembled(equations: Equations, steps: int, h: float, counts_paths: bool = F
         step, end = with_stop(step, end, stop, stopped, h)
     if counts_paths:
         step, end = with_chance(step, end, own[-1:], stop, stopped, steps, h)
+    if stop is not None:
+        step = with_shared_boundaries(step, stop, steps)
     if control is not None:
         step = with_applied(step, control, stopped)
     return step, end

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -10,11 +9,12 @@ import numpy as np
 
 from sddenet.support.checks import Array
 from sddenet.tracing.array import join, lift
-from sddenet.tracing.graph import Node, ordered
+from sddenet.tracing.graph import Node
 from sddenet.tracing.interpret import values
 from sddenet.tracing.outputs import StepOutputs
-from sddenet.tracing.slopes import as_traced, chosen, detached, sloped, substituted, without_slope
+from sddenet.tracing.slopes import as_traced, detached, without_slope
 
+from .alternatives import Alternative, changed, nodes_of, with_heights
 from .control_sets import Choice, ControlSet, Interval, Projected, Room
 from .envelope import envelope
 from .trials import Trial
@@ -102,30 +102,10 @@ def applied(parts: Sequence[ControlSet], bounds: MovingBounds | None) -> Applied
 
 
 def _under(outputs: StepOutputs, control: Node, aside: bool = False) -> StepOutputs:
-    """The step with this control in place of the request. No gradient passes through one that is set `aside`."""
-    present = {name: node for name, node in outputs._asdict().items() if node is not None}
-    requests = [node for node in ordered(present.values()) if node.op == "input" and node.detail == "u"]
-    control = detached(control) if aside else control
-    changed = substituted(list(present.values()), dict.fromkeys(requests, control), detached if aside else None)
-    return outputs._replace(**dict(zip(present, changed, strict=True)))._replace(applied=control)
-
-
-def _with_choices(outputs: StepOutputs, taken: StepOutputs, choices: list[tuple[Any, Any]]) -> StepOutputs:
-    """Each choice's lead gets a jump, whose height is the difference that the runner-up would make to the step.
-
-    The values do not change. Once training gives the jump a slope, that is the gradient of the choice.
-    """
-    alternatives = [(lead >= 0, _under(outputs, other.node, aside=True)) for lead, other in choices]
-    changed = {}
-    for name, node in taken._asdict().items():
-        differences = [
-            chosen(holds, as_traced(detached(node)) - as_traced(getattr(other, name)), 0.0)
-            for holds, other in alternatives
-            if getattr(other, name) is not node
-        ]
-        if differences:
-            changed[name] = sloped(node, functools.reduce(np.add, differences, as_traced(node)))
-    return taken._replace(**changed)
+    """The step with this control in place of the request."""
+    requests = [node for node in nodes_of(outputs) if node.op == "input" and node.detail == "u"]
+    step = changed(outputs, dict.fromkeys(requests, control), aside)
+    return step._replace(applied=detached(control) if aside else control)
 
 
 def with_applied(outputs: StepOutputs, control: Applied, ended: Any = None) -> StepOutputs:
@@ -133,6 +113,7 @@ def with_applied(outputs: StepOutputs, control: Applied, ended: Any = None) -> S
     value = control.control
     if ended is not None:
         value = np.where(ended, np.where(without_slope(value) == without_slope(value), value, 0.0), value)
-    taken = _with_choices(outputs, _under(outputs, value.node), control.choices)
+    runners_up = [Alternative(lead >= 0, _under(outputs, other.node, aside=True)) for lead, other in control.choices]
+    taken = with_heights(_under(outputs, value.node), runners_up)
     # A missing control must show in the objective, whether or not the equations read it.
     return taken._replace(cost=lift(as_traced(taken.cost) + 0 * np.sum(without_slope(value))).node)

@@ -64,10 +64,10 @@ def readable(observation: Any, stop: Node, stopped: Any) -> Any:
     return np.where(ended & ~(abs(without_slope(observation)) < np.inf), 0.0, observation)
 
 
-def _breach(shortfall: Node) -> Any:
-    """How far the constraint is broken, which unlike the shortfall is negative while it holds."""
+def _breaches(shortfall: Node) -> Any:
+    """How far each component of the constraint is broken, which unlike the shortfall is negative while it holds."""
     hinge = hinge_of(shortfall)
-    return np.max(as_traced(shortfall if hinge is None else hinge.args[0])).reshape(1)
+    return as_traced(shortfall if hinge is None else hinge.args[0])
 
 
 def with_chance(
@@ -78,9 +78,11 @@ def with_chance(
     A row holds the `worst` breach from t_1 on, so the count is one jump however long a breach lasts.
     """
     begun = as_traced(Node("constant", 1, (), (np.arange(max(steps, 2)) > 0)[:, None].astype(float)))
-    so_far = np.where(begun, np.maximum(_breach(outputs.shortfall), worst), worst)
-    during, at_end = lift(np.zeros(1)), (np.maximum(_breach(end.shortfall), worst) > 0) * (1 / h)
+    breaches = _breaches(outputs.shortfall)
+    so_far = np.where(begun, np.maximum(np.max(breaches), worst), worst)
+    during, at_end = lift(np.zeros(1)), (np.maximum(np.max(_breaches(end.shortfall)), worst) > 0) * (1 / h)
     if stop is not None:
-        during = chosen(stopped, 0.0, chosen(as_traced(stop), (so_far > 0) * (1 / h), 0.0))
+        broken = np.any(breaches > 0) | (worst > 0)  # apart, as a component may lie on the stop's boundary
+        during = chosen(stopped, 0.0, chosen(as_traced(stop), broken * (1 / h), 0.0))
         at_end = chosen(stopped, 0.0, at_end)
     return _with_row(outputs._replace(shortfall=during.node), so_far), end._replace(shortfall=at_end.node)

@@ -100,12 +100,3 @@ class Problem(Statement):
     solution: Any = None  # (t, x, u) -> a known policy's control
     transition: Any  # (t, x, u, noise) -> the next state, in place of `drift` and `diffusion`
     stop: Any  # (t, x, u) -> whether the path ends now, and pays `terminal`
-
-
-class Recursion(Problem):
-    """For the local methods: `transition` gives the next state, and it and `running` get the step's noise too."""
-
-    _checked = False
-
-    def transition(self, t: float, x: Any, u: Any, noise: Any) -> Any:
-        return x

@@ -24,7 +24,7 @@ from .bounds import control_bounds, moving_bounds
 from .drawing import draw_history, times_to_zero, unlike
 from .members import is_default, read_members
 from .parameters import check_spelling
-from .problem import Problem, Recursion, Statement
+from .problem import Problem, Statement
 from .recorder import Recorder
 from .step import Rule, condition, euler, flattened, noise_shock, shaped
 from .trajectory import Trajectory
@@ -106,9 +106,8 @@ class Model:
 
     def trace(self, method: Any, finish: Callable[[Any], Any], *, acting: bool = True) -> Node:
         """Trace `method(t, x, u)` over the grid; a policy is not `acting` yet when it is called."""
-        noisy = acting and isinstance(self.problem, Recursion)
         return self._recorder.record(
-            method, lambda t, x, u, noise: finish(method(t, x, u, *[noise] * noisy)), self.times[:-1], acting=acting
+            method, lambda t, x, u, noise: finish(method(t, x, u)), self.times[:-1], acting=acting
         )
 
     def _trials(self) -> list[trials.Trial]:

@@ -158,8 +158,8 @@ def with_jump_slopes(graph: Graph, slopes: Mapping[Node, Slope]) -> Graph:
 
 def hinge_of(shortfall: Node) -> Node | None:
     """The `maximum(-margins, 0)` that a constraint's shortfall sums, under any weight and any flag."""
-    while shortfall.op in ("multiply", "choice"):
-        shortfall = shortfall.args[0 if shortfall.op == "multiply" else 2]
+    while shortfall.op in ("multiply", "sloped", "choice"):
+        shortfall = shortfall.args[2 if shortfall.op == "choice" else 0]
     node = shortfall.args[0] if shortfall.op == "sum" else shortfall
     return node if node.op == "maximum" else None
 

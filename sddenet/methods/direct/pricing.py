@@ -32,12 +32,15 @@ log = logging.getLogger("sddenet")
 # worst breach is this share of its margin's size.
 RARE, SLIGHT, RIDING = 1e-3, 1e-3, 0.05
 STIFFNESS = 30.0  # of a first penalty: the cost of a breach of the margin's size throughout, over what is at stake
-FEWEST_LEGS, MOST_LEGS, LEG_ITERATIONS = 4, 12, 400
-LEG_RATE, LEG_SHARPNESS = 0.25, 0.7  # the first is a share of the peak rate
+MOST_LEGS, LEG_ITERATIONS = 14, 400
+CROSSINGS = 4  # of the target, after which the legs end. Each makes their steps smaller.
+LEG_RATE, LEG_SHARPNESS = 0.2, 0.7  # the first is a share of the peak rate
 BATCH_BREACHES, FEWEST_IN_BATCH, MOST_IN_BATCH = 8, 256, 4096
 MEASURED_BREACHES, FEWEST_MEASURED, MOST_MEASURED_STEPS = 2000, 2**13, 2**23
-LONGEST_MOVE, OVERSHOOT, CLOSE = math.log(4), 0.15, 0.4  # in logarithms: of the penalty, and then of the breaches
-BLENDS = 3
+ELASTICITY = 2.0  # a guess: the breaches fall with this power of the penalty
+SHORTEST_MOVE, LONGEST_MOVE = 0.1, math.log(5)  # of the penalty's logarithm
+SLACK = -0.7  # an excess below which the constraint may cost nothing
+BLENDS = 6
 
 
 class Measure(NamedTuple):
@@ -50,6 +53,7 @@ class PriceState:
     penalty: float
     excess: float = math.nan  # of the latest policy; NaN until it is measured
     legs: int = 0
+    crossings: int = 0
     safe: Policy | None = None  # the latest that met the target
     safe_excess: float = -math.inf
     bold: Policy | None = None  # the latest that missed it
@@ -133,11 +137,12 @@ class Pricing:
         )
         stepper.set_level(workshop.pilot.scorer)
         iterations = min(LEG_ITERATIONS, settings.schedule.iterations or LEG_ITERATIONS)
-        stepper.descend(iterations, pace * LEG_RATE * settings.schedule.peak)
+        stepper.descend(iterations, pace * LEG_RATE * settings.schedule.peak / (1 + state.crossings))
         return stepper.policy
 
     def _noted(self, policy: Policy, state: PriceState, excess: float) -> PriceState:
         log.debug("Leg %d: penalty %.4g, breaches %.3g times the target", state.legs, state.penalty, math.exp(excess))
+        state = replace(state, crossings=state.crossings + (excess * state.excess < 0))
         if excess <= 0:
             return replace(state, excess=excess, safe=policy, safe_excess=excess)
         return replace(state, excess=excess, bold=policy, bold_excess=excess)
@@ -147,9 +152,9 @@ class Pricing:
         safe, bold = cast(Policy, state.safe), cast(Policy, state.bold)
         (near, below), (far, above), best = (0.0, state.safe_excess), (1.0, state.bold_excess), safe
         for _ in range(BLENDS):
-            share = near + (far - near) * (below + self.margin / 4) / (below - above)
-            if share <= near:
+            if below > -self.margin / 2:
                 break
+            share = near + (far - near) * float(np.clip((below + self.margin / 4) / (below - above), 0.1, 0.9))
             blend = safe.with_weights((1 - share) * safe.flat_weights() + share * bold.flat_weights())
             if (excess := self.measure(blend).excess) <= 0:
                 near, below, best = share, excess, blend
@@ -161,18 +166,17 @@ class Pricing:
         """One measurement, one leg, or the final blend."""
         if math.isnan(state.excess):
             return policy, self._noted(policy, state, self.measure(policy).excess)
-        bracketed = max(-state.safe_excess, state.bold_excess) < CLOSE
-        if state.legs == MOST_LEGS or (bracketed and state.legs >= FEWEST_LEGS):
+        if state.legs == MOST_LEGS or state.crossings == CROSSINGS:
             found = self._blend(state) if state.safe and state.bold else state.safe or policy
             return found, replace(state, done=True)
-        # Breaches fall about in proportion to the penalty. Each leg aims just across the target.
-        change = np.clip(state.excess + math.copysign(OVERSHOOT, state.excess), -LONGEST_MOVE, LONGEST_MOVE)
+        length = np.clip(abs(state.excess) / ELASTICITY / (1 + state.crossings / 2), SHORTEST_MOVE, LONGEST_MOVE)
+        change = math.copysign(length, state.excess)
         moved = replace(state, penalty=state.penalty * math.exp(change), legs=state.legs + 1)
         trained = self._leg(policy, moved)
         after = self.measure(trained)
         if after.excess == math.inf:
             return policy, replace(state, legs=moved.legs)
-        if max(state.excess, after.excess) < -CLOSE and state.legs:
+        if max(state.excess, after.excess) < SLACK and state.legs:
             gain, error = mean_and_error(self.measure(policy).costs - after.costs, self.scorer.sampler.paired)
             if gain <= 2 * error:  # the constraint costs nothing
                 return policy, replace(state, done=True)
