@@ -44,7 +44,7 @@ setup(
             "mpi4py>=4",
             "mpich; sys_platform != 'win32'",
             "onnx>=1.16",
-            "onnxruntime",
+            "onnxruntime>=1.19",
             "pytest",
             "pytest-xdist",
             NUMBA_CUDA.format("cu13") + "; sys_platform == 'linux'",

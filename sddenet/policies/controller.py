@@ -104,9 +104,9 @@ class Controller:
         if policy.moving_bounds:
             self._require_room(control, k)
         self._previous, self._registers, self.k = inputs, registers, k + 1
-        return (
-            control[0].copy() if self.paths is None else np.broadcast_to(control, (self.paths, control.shape[1])).copy()
-        )
+        if self.paths is None:
+            return control[0].copy()
+        return np.array(np.broadcast_to(control, (self.paths, policy.control_dim)))
 
     def _require_room(self, control: Array, k: int) -> None:
         if len(crossed := np.flatnonzero(np.isnan(control).any(axis=1))):

@@ -82,3 +82,16 @@ def test_the_command_draws_it_from_the_file_alone(run, tmp_path, monkeypatch):
     assert done.exit_code == 0, done.output
     assert (tmp_path / "run-policy.png").read_bytes().startswith(b"\x89PNG")
     assert "Only --kind policy" in CliRunner().invoke(main, ["plot", "run.h5", "--problem", "lq"]).output
+
+
+def test_paths_that_have_stopped_are_left_out(run):
+    stopped = np.where(np.arange(64) < 40, 0.25, 0.75)
+    ended = replace(run, samples=run.samples | {"stopped": stopped})
+    x = run.samples["x"][:, :, 0]
+    path, dot = ended.plot(kind="paths", names=NAMES[0], paths=1).axes[0].lines
+    assert_allclose(path.get_ydata(), [*x[0, :2], np.nan, np.nan, np.nan])
+    assert_allclose(np.ravel(dot.get_data()), [0.25, x[0, 1]])
+    median = ended.plot(kind="fans", names=NAMES[0]).axes[0].lines[0].get_ydata()
+    assert_allclose(median, [*np.median(x[:, :2], axis=0), *np.median(x[40:, 2:4], axis=0), np.nan])
+    dots = ended.plot(kind="policy", names=NAMES[0], times=0.5, ranges={NAMES[0]: (-9, 9)}).axes[0].collections[0]
+    assert_allclose(dots.get_offsets()[:, 0], x[40:, 2])

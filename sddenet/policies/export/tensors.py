@@ -40,7 +40,8 @@ class Builder:
     def apply(self, operator: str, *inputs: Any, output: str | None = None, **attributes: Any) -> Tensor:
         names = [self.tensor(value).name for value in inputs]
         result = Tensor(self, output or self.name(operator.lower()))
-        self.nodes.append(helper.make_node(operator, names, [result.name], **attributes))
+        # Older versions of onnxruntime fail on nodes without names.
+        self.nodes.append(helper.make_node(operator, names, [result.name], result.name, **attributes))
         return result
 
 
