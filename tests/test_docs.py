@@ -15,6 +15,7 @@ ROOT = Path(__file__).parents[1]
     [
         ("README.md", "markowitz.h5"),
         ("docs/tutorial.md", "heating.png"),
+        ("docs/delays.md", "harvest.h5"),
         ("docs/pdes.md", "reaction.h5"),
         ("docs/methods.md", "steering.png"),
     ],

@@ -51,8 +51,13 @@ def test_the_papers_configurations_assemble_cleanly(card):
 @needs_compiler
 @pytest.mark.parametrize(
     ("case", "dtype", "paths", "hidden", "tolerance"),
-    [("lstm", "float32", 2, 17, 2e-6), ("mlp", "float32", 17, [70, 37], 2e-6), ("sloped", "float64", 9, [3], 1e-12)],
-    ids=["a path a block", "tensor cores", "shuffles"],
+    [
+        ("lstm", "float32", 2, 17, 2e-6),
+        ("mlp", "float32", 17, [70, 37], 2e-6),
+        ("sloped", "float64", 9, [3], 1e-12),
+        ("moving", "float64", 5, 2, 1e-12),
+    ],
+    ids=["a path a block", "tensor cores", "shuffles", "look-ups"],
 )
 @pytest.mark.slow
 def test_the_compiled_build_matches_the_cpu(case, dtype, paths, hidden, tolerance):
