@@ -9,7 +9,6 @@ import numpy as np
 
 from sddenet.engine.base import Engine
 
-BETA1 = 0.9
 # A gradient counts for at most this many times the recent typical norm. Clipping harder hides the
 # rare large paths that a heavy-tailed problem has to learn from.
 CLIP = 10.0
@@ -21,9 +20,11 @@ class Adam:
     repeatable = True
 
     def __init__(
-        self, xp: Any, weights: Any, *, beta2: float = 0.999, epsilon: float = 1e-8, clip: bool = False
-    ) -> None:
-        self.xp, self.weights, self.beta2, self.epsilon, self.clip = xp, weights, beta2, epsilon, clip
+        self, xp: Any, weights: Any, *,
+        beta1: float = 0.9, beta2: float = 0.999, epsilon: float = 1e-8, clip: bool = False,
+    ) -> None:  # fmt: skip
+        self.xp, self.weights, self.clip = xp, weights, clip
+        self.beta1, self.beta2, self.epsilon = beta1, beta2, epsilon
         self.mean, self.square, self._work = (xp.zeros_like(weights) for _ in range(3))
         self.counters = xp.zeros(2)
         self._typical, self.skipped = self.counters[0, ...], self.counters[1, ...]
@@ -34,7 +35,7 @@ class Adam:
     def prepare(self, rate: float) -> None:
         self.steps += 1
         correction = math.sqrt(1 - self.beta2**self.steps)
-        self._rate.fill(rate * correction / (1 - BETA1**self.steps))
+        self._rate.fill(rate * correction / (1 - self.beta1**self.steps))
         self._floor.fill(self.epsilon * correction)
 
     def step(self, gradient: Any, scale: float, loss_sum: Any) -> Any:
@@ -56,7 +57,7 @@ class Adam:
             factor = good * scale
         xp.multiply(finite, factor.astype(gradient.dtype), out=gradient)
         xp.subtract(gradient, self.mean, out=work)
-        work *= 1 - BETA1
+        work *= 1 - self.beta1
         self.mean += work
         xp.square(gradient, out=work)
         work -= self.square
