@@ -288,6 +288,8 @@ def lift(value: Any) -> Traced:
     """Anything array-like, which may hold traced values, as one traced array."""
     if isinstance(value, Traced):
         return value
+    if isinstance(value, float) and not math.isnan(value):  # the commonest constant, which needs none of the checks
+        return Traced(Node("constant", 1, (), np.array([[value]])), ())
     if isinstance(value, _Element):
         return value.traced()
     if isinstance(value, list | tuple) and not all(isinstance(v, int | float) for v in value):
@@ -367,9 +369,8 @@ def elementwise(name: str, function: Any, *inputs: Any, formula: str | None = No
         if boxed:  # `cumsum` would count them, and `+` would not
             raise TypeError("comparisons in a list or np.array cannot be added. Join them with np.stack first.")
         name = "logical_or"
-    shape = args[0].shape
-    if any(arg.shape != shape for arg in args):
-        shape = np.broadcast_shapes(*(arg.shape for arg in args))
+    shapes = {arg.shape for arg in args} - {()}
+    shape = np.broadcast_shapes(*(arg.shape for arg in args)) if len(shapes) > 1 else min(shapes, default=())
     size = math.prod(shape)
     if not size:
         return lift(np.zeros(shape))

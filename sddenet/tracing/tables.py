@@ -25,11 +25,14 @@ class Mismatch(ValueError):
 
 
 def _term_difference(a: Term, b: Term) -> str | None:
+    if a == b and a.weights is b.weights:
+        return None
+
     def form(term: Term) -> tuple[Any, ...]:
         shape = np.shape(term.weights)[2:]
         return term.signal, term.kind, term.quadrature, term.steps == FOREVER, term.on_path, term.source is None, shape
 
-    if a is not b and form(a) != form(b):
+    if form(a) != form(b):
         return BRANCHES
     if a.steps == FOREVER and a.decay != b.decay:
         return "the decay of an infinite memory depends on time. Make it a fixed number, or give a window"
@@ -38,10 +41,13 @@ def _term_difference(a: Term, b: Term) -> str | None:
 
 def difference(first: Sequence[Node], other: Sequence[Node]) -> str | None:
     """What, apart from numbers, sets two recordings apart."""
-    places, other_places = ({node: i for i, node in enumerate(nodes)} for nodes in (first, other))
-    for a, b in zip(first, other, strict=False):
-        same = (a.op, a.size) == (b.op, b.size) and [places[n] for n in a.args] == [other_places[n] for n in b.args]
-        if not same or (a.op in ("view", "sum", "matmul", "input") and not np.array_equal(a.detail, b.detail)):
+    twins = dict(zip(first, other, strict=False))
+    for a, b in twins.items():
+        if a.op != b.op or a.size != b.size or tuple(map(twins.get, a.args)) != b.args:
+            return BRANCHES
+        if a.op in ("view", "matmul", "input") and a.detail != b.detail:
+            return BRANCHES
+        if a.op == "sum" and not np.array_equal(a.detail, b.detail):
             return BRANCHES
         if a.op == "term" and (found := _term_difference(a.detail, b.detail)):
             return found

@@ -1,5 +1,6 @@
 """A method whose graph differs from its result on real arrays is refused at the line, and a sound one never is."""
 
+import functools
 import inspect
 
 import numpy as np
@@ -137,3 +138,25 @@ def test_every_method_of_a_pde_is_verified(name):
 @pytest.mark.parametrize("name", sd.problems.PDES)
 def test_the_built_in_pdes_pass(name):
     Equation(sd.problems.PDES[name]()).verify()
+
+
+def test_a_method_that_never_names_the_time_is_not_called_at_every_step():
+    calls = []
+    Model(make(steps=500, drift=lambda t, x, u: calls.append(0) or u - x.lag(0.1)))
+    assert len(calls) < 20
+
+
+@pytest.mark.parametrize(
+    "drift",
+    [
+        lambda t, x, u: (lambda: t * (0.75 - t))(),
+        lambda t, x, u: sum(t * (0.75 - t) for _ in range(1)),
+        lambda t, x, u: eval("t * (0.75 - t)"),
+        lambda *args: args[0] * (0.75 - args[0]),
+        functools.partial(lambda end, t, x, u: t * (end - t), 0.75),
+    ],
+)
+def test_the_time_is_followed_however_it_is_read(drift):
+    """The drift is the same at the first and the last step."""
+    run = sd.simulate(make(drift=drift), 0.0, paths=1, device="cpu")
+    assert run.x[0, -1, 0] == pytest.approx(0.25 * 2 * 0.125)
