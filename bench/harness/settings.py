@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 
+from sddenet.engine import cache
 from sddenet.kernels.targets.cpu.simd import host_simd
 
 AVX2_BYTES = 32
@@ -37,4 +38,6 @@ def variables(threads: int, *, framework: bool) -> dict[str, str]:
         found["JAX_NUM_CPU_DEVICES"] = str(threads)  # for a batch to be sharded over
         found["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"  # JAX would take most of a GPU's memory
         found["TORCHINDUCTOR_COMPILE_THREADS"] = "1"  # a pool of compilers would start up during the timed turns
+        # PyTorch's cache does not tell instruction sets apart, and code for the wrong one overruns its buffers.
+        found["TORCHINDUCTOR_CACHE_DIR"] = str(cache.folder() / f"torch-{8 * host_simd().register}")
     return found
