@@ -24,6 +24,7 @@ class Sizes(NamedTuple):
     first_frame: int  # the adjoint ends here, as no weight has a part in earlier ones
     origin: int  # points of a trajectory before time 0
     history_points: int
+    control_points: int  # up to time 0, that are read
     term_count: int
     track_count: int
     next_state: int  # its first row among a step's outputs
@@ -189,9 +190,7 @@ INDEPENDENT, GIVEN, EVEN = range(3)  # sources of the increments
 STEP_SIZE, NOISE_SCALE, SIGN, PENALTY, RISK_SLOPE, RISK_LEVEL = range(6)  # reals at `plan.numbers`
 COST, SHORTFALL, APPLIED = range(3)  # rows of a step's outputs
 OBJECTIVE, VIOLATION, WEIGHT, RESULT_ROWS = range(4)  # what a tile reports for each path
-GRADIENT_FRAMES = (
-    4  # a power of two: frames that the CPU adds to the gradient at once, while they are in cache
-)
+GRADIENT_FRAMES = 4  # a power of two: frames that the CPU adds to the gradient at once, while they are in cache
 
 
 class Tile(NamedTuple):

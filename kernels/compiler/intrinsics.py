@@ -246,6 +246,7 @@ for _name in "sin", "cos", "tan", "asin", "acos", "atan", "erf", "erfc":
 
 
 @defines(p.as_numbers, lambda rows: RowsType(rows.lanes.element, 1, 1))
+@defines(p.as_rows, lambda numbers, rows: rows)
 @defines(p.scalars, lambda rows: RowsType(rows.lanes.element, rows.lanes.width, 1))
 def _scalars(context: Any, builder: Any, signature: Any, args: Any) -> Any:
     return args[0]

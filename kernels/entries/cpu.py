@@ -55,6 +55,7 @@ def _run_share(board: Rows, share: int, rows: Rows, reals: Rows, ints: Rows) -> 
     ints = pointer(o.ints, ints)
     plan, width = struct_at(ints, PLAN), tile_width(rows)
     sums, frames = pointer(o.sums, rows)[share * o.sums_size :], pointer(o.frames, rows)[share * o.frames_size :]
+    scratch = pointer(o.scratch, rows)[share * plan.scratch_size :]
     for i in range(o.sums_size if o.fresh else 0):
         sums[i] = 0.0
     each = (job.count + width - 1) // width
@@ -67,7 +68,7 @@ def _run_share(board: Rows, share: int, rows: Rows, reals: Rows, ints: Rows) -> 
             pointer(o.reals, reals),
             pointer(o.weights, reals)[index // each * plan.weight_count :],
             pointer(o.paths, rows)[slot * plan.paths_size :],
-            pointer(o.scratch, rows)[share * plan.scratch_size :],
+            scratch,
             pointer(o.results, rows)[index * RESULT_ROWS :],
         )
         saved = pointer(o.saved, rows)[slot * o.saved_size :]
@@ -77,7 +78,9 @@ def _run_share(board: Rows, share: int, rows: Rows, reals: Rows, ints: Rows) -> 
             function(o.observe), function(o.cell), function(o.step), function(o.terminal),
         )  # fmt: skip
     if job.backward:
-        unpack(as_numbers(pointer(o.gradients, rows))[share * plan.weight_count :], plan, ints, sums)
+        unpack(
+            as_numbers(pointer(o.gradients, rows))[share * plan.weight_count :], plan, ints, sums, scratch[plan.ring :]
+        )
 
 
 @inline

@@ -265,6 +265,7 @@ def _compiled_only(name: str) -> Callable[..., Any]:
 
 scalars = _compiled_only("scalars")  # (rows): the same memory, one number at a time
 as_numbers = _compiled_only("as_numbers")  # (rows): the same memory, as single numbers that can be written
+as_rows = _compiled_only("as_rows")  # (numbers, rows): the reverse, from any number on, with the type of rows
 as_ints = _compiled_only("as_ints")  # (rows): the same memory, as integers
 # (rows, inner, *arguments): `multiply`, where the lists `rows` and `inner`, if that is not None, give each r and k
 multiply_listed = _compiled_only("multiply_listed")

@@ -49,7 +49,7 @@ from .delays import delays_adjoint, delays_forward
 from .lattice import load_even_noise
 from .noise import load_noise, step_noise
 from .risk import path_weight
-from .tracks import load_history, tracks_adjoint, tracks_forward
+from .tracks import clear_adjoints, load_history, tracks_adjoint, tracks_forward
 
 Function = Callable[..., None]
 
@@ -199,7 +199,7 @@ def _end(tile: Tile, tape: Any, job: Job, terminal: Function) -> None:
 def _end_adjoint(tile: Tile, tape: Any, share: Any, terminal: Function) -> None:
     plan, adj = tile.plan, tile.scratch[tile.plan.adj :]
     _clear(adj, plan.out - plan.adj)
-    _clear(tile.paths[plan.adj_paths :], plan.paths_size - plan.adj_paths)
+    clear_adjoints(tile)
     _score_adjoint(tile, 1.0, share, True)
     sync()
     _run(terminal, tile, plan.terminal, frame_at(tile, tape, plan.warm + plan.steps), plan.steps, True)

@@ -29,13 +29,33 @@ def load_history(tile: Tile, job: Job, history: Rows, path: Word) -> None:
     for j in features(plan.origin + 1):
         for i in range(plan.n):
             tile.paths[plan.x_path + j * plan.n + i] = gather(history[max(j - earlier, 0) * plan.n + i :], start)
-    for i in features((plan.origin + 1) * plan.m):
-        tile.paths[plan.u_path + i] = tile.reals[plan.past_controls + i]
+    for i in features(plan.control_points * plan.m):
+        tile.paths[plan.u_path + (plan.origin + 1 - plan.control_points) * plan.m + i] = tile.reals[
+            plan.past_controls + i
+        ]
     for index in unrolled(plan.track_count):
         track = _track(tile, index)
         past = tile.paths[track.path + (plan.origin + 1 - track.points) * track.components :]
         for i in features(track.points * track.components):
             past[i] = gather(history[track.past + i :], start) if track.drawn else tile.reals[track.past + i]
+
+
+@inline
+def _clear_future(tile: Tile, path: int, components: int) -> None:
+    plan = tile.plan
+    future = tile.paths[plan.adj_paths + path + (plan.origin + 1) * components :]
+    for i in features(plan.steps * components):
+        future[i] = 0.0
+
+
+@inline
+def clear_adjoints(tile: Tile) -> None:
+    """Of the trajectories after time 0. Whatever is added to their earlier points is never read."""
+    plan = tile.plan
+    _clear_future(tile, plan.x_path, plan.n)
+    _clear_future(tile, plan.u_path, plan.m)
+    for index in unrolled(plan.track_count):
+        _clear_future(tile, _track(tile, index).path, _track(tile, index).components)
 
 
 @inline

@@ -13,7 +13,10 @@ from .plan import Plan
 TRANSPOSING = 8  # a panel
 LOOSE_ROW = 2.5  # of a loose column, times the tile's width
 LIVE_SHARE = 0.7  # of a ReLU's units, that are on for some path of a tile
-TAPE_BYTES = 2**26  # of one thread. A longer tape is computed again in segments, which takes a third more work.
+# A thread's longest tape. A longer one is computed again in segments, which takes a third more work. A narrow network
+# does so little with each row that fetching it from beyond the caches costs more than that.
+TAPE_BYTES, NARROW_TAPE_BYTES = 2**29, 2**25
+NARROW = 25  # weights for each row of a frame
 ONE_SEGMENT = 31  # as a `shift`: no plan has 2**31 frames
 
 
@@ -59,7 +62,8 @@ def tape_layout(plan: Plan, width: int, backward: bool, recording: bool) -> Tape
         rows = frame.inputs + plan.sizes.observed if recording else 0
         return TapeLayout(2 * frame.frame_size, 1, frames * rows, rows, 0)
     overrun = width  # the gradient's last panel may read so many rows past the tape
-    if frames * frame.frame_size * width * plan.dtype.itemsize <= TAPE_BYTES:
+    most = NARROW_TAPE_BYTES if plan.sizes.weight_count <= NARROW * frame.frame_size else TAPE_BYTES
+    if frames * frame.frame_size * width * plan.dtype.itemsize <= most:
         return TapeLayout(frames * frame.frame_size + overrun, -1, 0, 0, ONE_SEGMENT)
     # The ring and the saved frames together are least when they are about equal.
     shift = math.ceil(math.log2(max(math.sqrt(frames * frame.adjoints / (2 * frame.frame_size)), GRADIENT_FRAMES)))

@@ -57,6 +57,8 @@ class Pasts:
         self.terms = unique([STATE, *own, *(node.detail for node in nodes if node.op == "term")])
         reads = [*self.terms, *(node.detail for node in nodes if node.op == "lookup")]
         self.origin = max(warm + max(1, *(term.steps for term in reads)), model.control_steps)
+        controls = [term.steps for term in reads if (term.signal, term.track) == ("u", 0)]
+        self.control_points = self.origin + 1 if FOREVER in controls else warm + 1 + max(controls, default=-warm - 1)
 
         points = self.origin + model.steps + 1
         sizes = [model.n, model.m, self.extra_start.size, *(track.node.size for track in self.tracks)]

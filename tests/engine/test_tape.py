@@ -31,7 +31,7 @@ def test_segments_give_the_same_bits(steps, network, monkeypatch):
     problem.horizon, problem.steps = steps / 10, steps
     policy = random_policy(problem, network)
     whole = outcome(problem, policy)
-    monkeypatch.setattr(cpu_layout, "TAPE_BYTES", 0)
+    monkeypatch.setattr(cpu_layout, "NARROW_TAPE_BYTES", 0)
     assert np.all(np.isfinite(whole))
     assert_array_equal(outcome(problem, policy), whole)
 

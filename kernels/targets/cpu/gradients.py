@@ -11,6 +11,7 @@ from sddenet.kernels.language.primitives import (
     anywhere,
     as_ints,
     as_numbers,
+    as_rows,
     block_rows,
     inline,
     multiply_listed,
@@ -80,7 +81,20 @@ def add_frames(tile: Tile, sums: Rows, frame: Rows, s: int) -> None:
 
 
 @inline
-def unpack(gradient: Rows, plan: Any, ints: Rows, sums: Rows) -> None:
+def _unpack_panel(target: Rows, panel: Rows, rows: int, cols: int, row_step: int, col_step: int) -> None:
+    """Whole rows go as vectors where they lie side by side in the target."""
+    width, numbers = tile_width(panel), as_numbers(panel)
+    if col_step == 1 and cols == width:
+        for i in range(rows):
+            as_rows(target[i * row_step :], panel)[0] += panel[i]
+        return
+    for j in range(cols):
+        for i in range(rows):
+            target[i * row_step + j * col_step] += numbers[i * width + j]
+
+
+@inline
+def unpack(gradient: Rows, plan: Any, ints: Rows, sums: Rows, spare: Rows) -> None:
     """Write the sums out in the order of the weights. A mirror image adds to its layer's."""
     width = tile_width(sums)
     for i in range(plan.weight_count):
@@ -91,11 +105,13 @@ def unpack(gradient: Rows, plan: Any, ints: Rows, sums: Rows) -> None:
         if layer.flipped:
             rows, cols, row_step, col_step = cols, rows, col_step, row_step
         panels = (cols - layer.loose + width - 1) // width
-        for j in range(panels + layer.loose):
-            first = min(j, panels) * width + max(j - panels, 0)
-            count, step = (min(width, cols - first), col_step) if j < panels else (width, 0)
-            for i in range(rows):
-                numbers = as_numbers(sums[layer.gradient + j * rows + i :])
-                target = gradient[layer.weights + i * row_step + first * col_step :]
-                for lane in range(count):
-                    target[lane * step] += numbers[lane]
+        for j in range(panels):
+            target, panel = gradient[layer.weights + j * width * col_step :], sums[layer.gradient + j * rows :]
+            count, turned = min(width, cols - j * width), rows // width * width if layer.flipped else 0
+            for i in range(0, turned, width):
+                transpose(spare, panel[i:])
+                _unpack_panel(target[i:], spare, count, width, col_step, 1)
+            _unpack_panel(target[turned:], panel[turned:], rows - turned, count, row_step, col_step)
+        for j in range(layer.loose):
+            target = gradient[layer.weights + (panels * width + j) * col_step :]
+            _unpack_panel(target, sums[layer.gradient + (panels + j) * rows :], rows, width, row_step, 0)
