@@ -44,7 +44,7 @@ class Simulation:
     history: Array  # (paths, history steps + 1, state_dim)
     noise: Array  # (paths, steps, noise_dim)
     stopped: Array  # (paths,): the time at which each ended, which is the horizon unless `stop` held before
-    observations: Array | None = None  # (paths, steps, size): a trained policy's readings, if they have sensor noise
+    observations: Array | None = None  # (paths, policy.warm + steps, size): the readings, if they have sensor noise
 
 
 def _terms_read(model: Model, policy: Network | Policy | Rule) -> list[Term]:
@@ -174,7 +174,7 @@ def trajectories(model: Model, policy: Policy | Rule, sampler: Sampler, paths: i
         ended = run.extra[:, :, STOPPED] != 0  # from the step after the stop on
         run.u[ended[:, :-1]], steps_taken = 0.0, model.steps - ended.sum(axis=1)
     inputs = engine.plan.policy.inputs
-    observations = run.inputs / inputs.inverse_scale + inputs.centre if sensed else None
+    observations = np.hstack([run.earlier, run.inputs]) / inputs.inverse_scale + inputs.centre if sensed else None
     return Simulation(
         model.times, run.x, run.u, run.objective, run.penalty, run.history, run.noise, model.times[steps_taken],
         observations,

@@ -21,7 +21,7 @@ from .intervals import mean_and_error
 
 FEWEST_STEPS = 48
 REACHES = 9  # a window spans this many of the longest delay, so that its run-in spans three
-FADED, FADING_STEPS = 7.0, 512  # discount × time that a first window covers, if that takes no more steps than these
+FADED, FADING_STEPS = 12.0, 256  # discount × time that a first window covers, if that takes no more steps than these
 GROWTH = 1024  # times its first length, beyond which a problem is taken not to settle
 PROBE_STEPS, FEWEST_PATHS, MOST_PATHS = 2**19, 256, 4096  # a probe's steps over all its paths, and its paths
 SIGNIFICANT = 3.0  # standard errors

@@ -31,7 +31,7 @@ class MovingBounds(NamedTuple):
 
 class Applied(NamedTuple):
     control: Any  # NaN where the bounds leave none
-    choices: list[tuple[Any, Any]]  # for each Choice, its lead, and the whole control with its runner-up
+    choices: list[tuple[Any, Any]]  # for each Choice, whether it leads, and the whole control with its runner-up
 
 
 def _spans(parts: Sequence[ControlSet]) -> list[slice]:
@@ -94,7 +94,7 @@ def applied(parts: Sequence[ControlSet], bounds: MovingBounds | None) -> Applied
     ]
     controls = [one.control if one.empty is None else np.where(one.empty, np.nan, one.control) for one in projected]
     choices = [
-        (one.lead, join([*controls[:i], one.runner_up, *controls[i + 1 :]]))
+        (one.lead >= 0, join([*controls[:i], one.runner_up, *controls[i + 1 :]]))
         for i, one in enumerate(projected)
         if one.lead is not None
     ]
@@ -113,7 +113,7 @@ def with_applied(outputs: StepOutputs, control: Applied, ended: Any = None) -> S
     value = control.control
     if ended is not None:
         value = np.where(ended, np.where(without_slope(value) == without_slope(value), value, 0.0), value)
-    runners_up = [Alternative(lead >= 0, _under(outputs, other.node, aside=True)) for lead, other in control.choices]
+    runners_up = [Alternative(leads, _under(outputs, other.node, aside=True)) for leads, other in control.choices]
     taken = with_heights(_under(outputs, value.node), runners_up)
     # A missing control must show in the objective, whether or not the equations read it.
     return taken._replace(cost=lift(as_traced(taken.cost) + 0 * np.sum(without_slope(value))).node)

@@ -34,7 +34,7 @@ RARE, SLIGHT, RIDING = 1e-3, 1e-3, 0.05
 STIFFNESS = 30.0  # of a first penalty: the cost of a breach of the margin's size throughout, over what is at stake
 MOST_LEGS, LEG_ITERATIONS = 14, 400
 CROSSINGS = 4  # of the target, after which the legs end. Each makes their steps smaller.
-LEG_RATE, LEG_SHARPNESS = 0.2, 0.7  # the first is a share of the peak rate
+LEG_RATE = 0.2  # of the peak rate
 BATCH_BREACHES, FEWEST_IN_BATCH, MOST_IN_BATCH = 8, 256, 4096
 MEASURED_BREACHES, FEWEST_MEASURED, MOST_MEASURED_STEPS = 2000, 2**13, 2**23
 ELASTICITY = 2.0  # a guess: the breaches fall with this power of the penalty
@@ -126,7 +126,7 @@ class Pricing:
 
     def _leg(self, policy: Policy, state: PriceState) -> Policy:
         workshop, settings = self.workshop, self.workshop.settings
-        softness = workshop.smoother.sharpened(workshop.softness, workshop.pilot, policy, LEG_SHARPNESS)
+        softness = workshop.smoother.sharpened(workshop.softness, workshop.pilot, policy, 1.0)
         model: Model = workshop.smoother.smoothed(self.model.priced(state.penalty), softness)
         wanted = BATCH_BREACHES / self.target if self.model.members.chance else 0
         batch = max(2 * int(np.clip(wanted, FEWEST_IN_BATCH, MOST_IN_BATCH) // 2), settings.batch_size)

@@ -11,6 +11,7 @@ from typing import Any
 
 from sddenet.evaluation.long_runs import check_risk
 from sddenet.evaluation.settling import Probe, first_steps
+from sddenet.methods.calibration import held_at
 from sddenet.methods.method import Context, restored
 from sddenet.methods.pilot import Pilot
 from sddenet.model.traced import LONGEST_RUN, Model
@@ -25,7 +26,8 @@ from .starts import Start
 
 RESTARTS = 3
 WINDOW_PRECISION = 5e-3  # of the objective: a window that errs by less does not mislead the policy
-LONGEST_GROWTH = 8  # of the window, from one descent to the next
+FAR, SLIGHT_GAIN = 4, 0.01  # a long run, in windows; and a gain, as a share of the objective
+LONGEST_GROWTH = 16  # of the window, from one descent to the next
 HOPELESS = 30.0  # with breaches this many times their target, training starts again under as many times the penalty
 
 FOUND = "Training found a penalty of {:.3g}, which the figures above leave out."
@@ -114,15 +116,25 @@ class Stages:
     def _may_restart(self) -> bool:
         return self.state.restarts < RESTARTS and self.settings.schedule.iterations is None
 
+    def _gains_from_the_ends(self, best: Policy) -> bool:
+        """Whether it only matches the best constant in its window, and does worse than that in a long run."""
+        descent, model = self.descent, self.descent.model.over(min(FAR * self.state.steps, LONGEST_RUN))
+        held, far = held_at(best, descent.state.constant), replace(descent.workshop, model=model, name="far")
+        gain = descent.workshop.loss(held) - (loss := descent.workshop.loss(best))
+        return gain < SLIGHT_GAIN * abs(loss) and far.is_worse(best.on(model), far.losses(held.on(model)))
+
     def _check_window(self) -> None:
-        state, best = self.state, self.descent.state.best
-        needed = self.context.ranks.on_first(
-            lambda: self.probe.window(self.descent.model, best, state.steps, WINDOW_PRECISION, LONGEST_GROWTH).steps
+        state, descent, best = self.state, self.descent, self.descent.state.best
+        if self.context.ranks.on_first(lambda: self._gains_from_the_ends(best)):
+            descent.state.best, descent.state.held = (best := held_at(best, descent.state.constant)), True
+        steps, settled = self.context.ranks.on_first(
+            lambda: self.probe.window(descent.model, best, state.steps, WINDOW_PRECISION, LONGEST_GROWTH)
         )
-        if needed > state.steps and self._may_restart and needed <= LONGEST_RUN // 2:
-            self._begin(replace(state, steps=needed, restarts=state.restarts + 1), best.network, Start(policy=best))
+        steps = steps if settled else 2 * state.steps  # the policy may be at fault, and not the window
+        if steps > state.steps and self._may_restart and FAR * steps <= LONGEST_RUN:
+            self._begin(replace(state, steps=steps, restarts=state.restarts + 1), best.network, self.origin)
         else:
-            self.state = replace(state, settled=needed == state.steps)
+            self.state = replace(state, settled=steps == state.steps)
 
     def _move_price(self, price: PriceState) -> None:
         descent, state = self.descent, self.state
