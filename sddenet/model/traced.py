@@ -81,6 +81,7 @@ class Model:
         self.examined: set[str] = set()  # the random methods that a sampler has found sound
         # See `variants` for these two.
         self.original, self.feedback = self, True
+        self.learned: range | None = None  # the steps whose use of the weights a gradient counts, if not all
         self._trace_bounds()
         self._trace()
         self.reach_back(self.read)
