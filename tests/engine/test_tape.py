@@ -37,10 +37,10 @@ def test_segments_give_the_same_bits(steps, network, monkeypatch):
 
 
 def test_the_tape_grows_with_the_root_of_the_steps():
-    problem = sd.problems.Consumption(steps=600)
+    problem = sd.problems.Consumption(steps=2400)
     plan = make_plan(Model(problem), random_policy(problem, sd.LSTM(512, warmup=0.0)), "float32")
     tape = cpu_layout.tape_layout(plan, 32, backward=True, recording=False)
-    assert tape.frames_size + tape.saved_size < 3 * 600**0.5 * plan.frame.frame_size
+    assert tape.frames_size + tape.saved_size < 3 * 2400**0.5 * plan.frame.frame_size
 
 
 @pytest.mark.parametrize("bias", [-100.0, -0.5, 0.0], ids=["all off", "most off", "some off"])
