@@ -13,7 +13,7 @@ import sddenet as sd
 
 @dataclass
 class Hedging(sd.Problem):
-    """The state is the log price and the shares held; the control is the shares to hold next."""
+    """The state is the log price, the shares held and the money spent; the control is the shares to hold next."""
 
     horizon: float = 0.08
     steps: int = 20
@@ -22,24 +22,20 @@ class Hedging(sd.Problem):
     cost: float = 1e-3
     aversion: float = 10.0  # only for the Whalley-Wilmott rule
 
-    state_dim = 2
+    state_dim = 3
     noise_dim = 1
-    state_names = ("log price", "shares held")
+    state_names = ("log price", "shares held", "money spent")
     control_names = ("hedge",)
 
-    def drift(self, t, x, u):
-        return [-(self.sigma**2) / 2, (u[0] - x[1]) * self.steps / self.horizon]
-
-    def diffusion(self, t, x, u):
-        return [[self.sigma], [0.0]]
-
-    def running(self, t, x, u):
-        trade = u[0] - x[1]
-        return np.exp(x[0]) * (trade + self.cost * abs(trade)) * self.steps / self.horizon
+    def transition(self, t, x, u, noise):
+        log_price, held, spent = x
+        trade, h = u[0] - held, self.horizon / self.steps
+        paid = np.exp(log_price) * (trade + self.cost * abs(trade))
+        return [log_price - h * self.sigma**2 / 2 + self.sigma * noise[0], u[0], spent + paid]
 
     def terminal(self, x):
         price = np.exp(x[0])
-        return np.maximum(price - self.strike, 0.0) - x[1] * price
+        return np.maximum(price - self.strike, 0.0) - x[1] * price + x[2]
 
     def whalley_wilmott(self, t, x, u):
         """Trade only to stay within a band around the Black-Scholes delta."""

@@ -40,11 +40,8 @@ class Inventory(sd.Problem):
     def control_history(self, t):
         return self.demand
 
-    def drift(self, t, x, u):
-        return u.lag(self.lead_time) - self.demand
-
-    def diffusion(self, t, x, u):
-        return -self.demand_sd
+    def transition(self, t, x, u, noise):
+        return x + u.lag(self.lead_time) - (self.demand + self.demand_sd * noise)
 
     def running(self, t, x, u):
         """Each period pays for the stock that the one before it left."""
