@@ -22,6 +22,7 @@ class Sizes(NamedTuple):
     steps: int
     warm: int  # frames before time 0
     first_frame: int  # the adjoint ends here, as no weight has a part in earlier ones
+    learned_end: int  # from this step on, the adjoint passes through the weights but gives them no gradient
     origin: int  # points of a trajectory before time 0
     history_points: int
     control_points: int  # up to time 0, that are read

@@ -88,7 +88,7 @@ class Moving(Everything):
 
 
 class Applying(Everything):
-    """`outcome` gives its step every optional output."""
+    """`outcome` gives its step every optional output, and lets only one step's weights learn."""
 
 
 def with_step_outputs(model):
@@ -122,6 +122,7 @@ def outcome(problem, network, risk, device, paths, dtype="float64"):
     model, rng = Model(problem), np.random.default_rng(1)
     if isinstance(problem, Applying):
         model = with_step_outputs(model)
+        model.learned = range(1, 2)
     if (smoother := Smoother(model)).jumps:
         ones = np.ones(sum(node.size for node in smoother.jumps))
         model = smoother.smoothed(model, Softness(ones, ones, ones, np.array([0.5, 2.0]), feedback=False))

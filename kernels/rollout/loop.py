@@ -231,6 +231,10 @@ def _backward(
         if k > 0:
             _inputs_adjoint(tile, adj)
             _run(observe, tile, plan.observe, frame, k, True)
+        if k >= plan.learned_end:
+            sync()
+            _clear(frame[plan.adjoints :], plan.frame_size - plan.adjoints)
+            sync()
         finish_frame(tile, tape, frame, s)
         s -= 1
 

@@ -64,8 +64,11 @@ class Pasts:
         sizes = [model.n, model.m, self.extra_start.size, *(track.node.size for track in self.tracks)]
         *starts, self.size = (points * np.cumsum([0, *sizes])).tolist()
         self.x, self.u, self.extra, *self._stored = map(Stored, starts, sizes)
-        reaches = ([term.steps for term in reads if term.track == i] for i in range(1, len(self.tracks) + 1))
-        self._points = [warm + 1 + max(steps) for steps in reaches]  # of each track, up to time 0
+        self._points = [warm + 1] * len(self.tracks)  # of each track, up to time 0
+        for node in nodes:
+            if node.op in ("term", "lookup") and (term := node.detail).track:
+                oldest = term.steps - (node.op == "term" and term.signal == "u")
+                self._points[term.track - 1] = max(self._points[term.track - 1], warm + 1 + oldest)
 
     def stored(self, term: Term) -> Stored:
         return self._stored[term.track - 1] if term.track else {"x": self.x, "u": self.u, "z": self.extra}[term.signal]

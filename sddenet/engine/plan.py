@@ -88,6 +88,11 @@ def _rounded_up(bounds: Array, dtype: Any) -> Array:
     return np.where(rounded < bounds, np.nextafter(rounded, dtype.type(np.inf)), rounded)
 
 
+def _learned(model: Model, policy: Policy) -> range:
+    """The steps whose use of the weights the gradient counts."""
+    return model.learned or range(-policy.warm, model.steps)
+
+
 def _frame(
     model: Model, policy: Policy, start: int, end: int, observed: int, is_network: bool
 ) -> tuple[FrameRows, list[Layer]]:
@@ -101,7 +106,7 @@ def _frame(
     is_rectifying = policy.network.family == "feedforward" and policy.network.activation_code == activations.RELU
     layers, weights = list[Layer](), 0
     for matrix in policy.layout.matrices if is_network else []:
-        first = 0 if matrix.warms_up else policy.warm
+        first = max(0 if matrix.warms_up else policy.warm, policy.warm + _learned(model, policy).start)
         places = carry + matrix.source, adjoints + matrix.target, first, weights
         rectified = is_rectifying and matrix is not policy.layout.output
         layers.append(Layer(matrix.rows, matrix.cols, *places, rectified, rectified and bool(layers)))
@@ -182,7 +187,7 @@ def make_plan(model: Model, given: Policy | Rule | Graph, dtype: str) -> Plan:
         first_frame=min((layer.first for layer in layers), default=warm), history_points=model.history_steps + 1,
         control_points=pasts.control_points, term_count=len(terms), track_count=len(tracks),
         next_state=pasts.step.size - model.n, observed=observation.size,
-        window=cell.window, windowed=policy.windowed, units=cell.hidden,
+        window=cell.window, windowed=policy.windowed, units=cell.hidden, learned_end=_learned(model, policy).stop,
         activation=policy.network.activation_code, seeded=policy.network.seeded(model.n),
         has_cell=cell.carry + cell.hidden > 0, layer_count=len(policy.layout.matrices) * is_network,
         product_count=len(layers), weight_count=policy.layout.size * is_network,

@@ -39,7 +39,7 @@ class _Signal(Past, np.ndarray):
 
 def _rows(table: Array, steps: range, first: int) -> Array:
     """A table's rows for these steps. It holds its end rows beyond its ends."""
-    return table[np.clip(np.arange(steps.start - first, steps.stop - first), 0, len(table) - 1)]
+    return table.take(np.arange(steps.start - first, steps.stop - first), axis=0, mode="clip")
 
 
 class Trajectory:
@@ -92,7 +92,8 @@ class Trajectory:
                 )
             else:
                 value = _operation(part, [found[arg] for arg in part.args])
-            found[part] = np.broadcast_to(value, (*self._paths, len(steps), part.size))
+            shape = (*self._paths, len(steps), part.size)
+            found[part] = value if value.shape == shape else np.broadcast_to(value, shape)
         return np.array(found[node], float)
 
     def _points(self, term: Term, steps: range) -> Array:
@@ -126,6 +127,8 @@ class Trajectory:
         """`weights` has a row for each step, with the latest point first."""
         count, late = weights.shape[1], int(term.signal == "u")
         points = self._points(term, range(steps.start - late - count + 1, steps.stop - late))
+        if len(steps) == 1 and weights.ndim == 2:  # the usual case, at a fraction of the cost
+            return np.asarray(np.einsum("kj,...ji->...ki", weights[:, ::-1], points))
         windows = np.lib.stride_tricks.sliding_window_view(points, count, axis=-2)[..., ::-1]
         return np.asarray(
             np.einsum("kj,...kij->...ki" if weights.ndim == 2 else "kjoi,...kij->...ko", weights, windows)

@@ -74,6 +74,7 @@ class Lowering:
     def __init__(self, h: float, applied: Node | None = None) -> None:
         self.h, self.tracks = h, list[Track]()
         self._keys: list[Term] = []
+        self._sources: list[tuple[Expression, int, Node]] = []  # each is computed once in a graph
         self._step: dict[Node, Node] = {}  # the lowered nodes of graphs whose tables start at step 0
         self._applied: Node | None = None
         if applied:
@@ -108,7 +109,12 @@ class Lowering:
     def _current(self, term: Term, size: int, first: int) -> Node:
         """The value that the term's signal or source has at the step itself."""
         if term.source:
-            return self._expression(term.source, first, first - term.source.first)
+            for source, its_first, node in self._sources:
+                if its_first == first and source.same(term.source):
+                    return node
+            node = self._expression(term.source, first, first - term.source.first)
+            self._sources.append((term.source, first, node))
+            return node
         if term.signal == "u":
             return self._applied or Node("input", size, (), "u")
         return Node("term", size, (), Term("x", "lag", 0))

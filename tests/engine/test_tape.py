@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from cuda_cases import CPU
 from helpers import Mixed, loss_gradient, random_policy
-from numpy.testing import assert_array_equal
+from numpy.testing import assert_allclose, assert_array_equal
 
 import sddenet as sd
 from sddenet.engine import cpu_layout, new_engine
@@ -50,3 +50,14 @@ def test_idle_units_leave_the_gradient_right(bias):
         policy.weights[name][:, -1] += bias
     assert sd.gradcheck(Mixed(), policy, paths=5, device="cpu").error < 1e-6
     assert (np.count_nonzero(loss_gradient(Mixed(), policy, 5)) < 100) == (bias == -100)
+
+
+@pytest.mark.parametrize("network", [sd.LSTM(3), sd.MLP((5, 4))])
+def test_the_gradients_of_the_learned_steps_add_up_to_the_whole(network):
+    model, policy, parts = Model(Mixed()), random_policy(Mixed(), network), []
+    for learned in None, range(-policy.warm, 2), range(2, 7), range(7, 8):
+        model.learned = learned
+        engine = new_engine(model, policy, CPU, "float64", 5, training=True)
+        parts.append(engine.gradient(Sampler(model, 0, "test", "float64"), range(5)).gradient)
+    assert all(np.any(part) for part in parts)
+    assert_allclose(sum(parts[1:]), parts[0], rtol=1e-10, atol=1e-12)

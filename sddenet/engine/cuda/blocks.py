@@ -42,6 +42,11 @@ def _fours(count: int) -> int:
     return -(-count // 4) * 4
 
 
+def _first_taped(plan: Plan) -> int:
+    """In training. The adjoint needs no earlier frame, and a recording needs all from time 0."""
+    return min(plan.sizes.first_frame, plan.sizes.warm)
+
+
 def choose_block(plan: Plan, paths: int, training: bool, limits: Limits) -> Block:
     """Narrow tiles while each can have a processor nearly to itself, and otherwise wide ones.
 
@@ -63,7 +68,7 @@ def choose_block(plan: Plan, paths: int, training: bool, limits: Limits) -> Bloc
         fits = count <= min(most, room - shared)
         starts.append(shared if fits else -1)
         shared += count if fits else 0
-    places = BlockPlaces(frame, frame + frame_size, sizes.first_frame * training, kept, training, reals_count, *starts)
+    places = BlockPlaces(frame, frame + frame_size, _first_taped(plan) * training, kept, training, reals_count, *starts)
     fitting = int(np.clip(limits.shared // (shared * size + RESERVED), 1, 3 if size == 4 and width >= 8 else 2))
     threads = min(limits.threads, 512 if streamed or fitting == 1 else 256)
     # A block that is alone on its processor has the registers to keep small weights in.
@@ -106,7 +111,7 @@ def patches(plan: Plan) -> Array:
     """Rows of `PATCH` that cover the gradient, once for each use of the weights."""
     sizes, table = plan.sizes, []
     for index, layer in enumerate(plan.layers):
-        rows, cols, first = layer.rows, layer.cols, layer.first - sizes.first_frame
+        rows, cols, first = layer.rows, layer.cols, layer.first - _first_taped(plan)
         start = layer.weights + index // sizes.layer_count * sizes.weight_count
         pieces = -(-rows // (BAND * MOST_BANDS))
         height = -(-rows // (BAND * pieces)) * BAND
