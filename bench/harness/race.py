@@ -35,7 +35,10 @@ MEMORY_METHOD = (
 
 
 class Track(contextlib.ExitStack):
-    """The rivals' processes, kept from case to case. Each is tuned on the first case of a name, or on every one."""
+    """The rivals' processes, kept from case to case.
+
+    Without `retune`, only the shards are tried again after the first case of a name.
+    """
 
     def __init__(self, turns: int, seconds: float, *, retune: bool = True, yardstick: bool = True) -> None:
         super().__init__()
@@ -74,8 +77,9 @@ class Track(contextlib.ExitStack):
             self.own.pop(key).shutdown()
 
     def _prepare(self, name: str, case: Case) -> None:
-        if self.retune or (name, case.name) not in self.choices:
-            self.choices[name, case.name] = self._call(name, case, worker.tune, name, case)
+        earlier = {} if self.retune else self.choices.get((name, case.name), {})
+        settled = {option: value for option, value in earlier.items() if option != "shards"}
+        self.choices[name, case.name] = self._call(name, case, worker.tune, name, case, settled)
         self._call(name, case, worker.prepare, name, case, self.choices[name, case.name])
 
     def _errors(self, case: Case, frameworks: Sequence[str]) -> dict[str, float]:

@@ -35,9 +35,9 @@ def compile_ahead(name: str, cases: Sequence[Case]) -> None:
     rival_class(name, cases[0].family).compile_ahead(cases)
 
 
-def tune(name: str, case: Case) -> dict[str, Any]:
+def tune(name: str, case: Case, settled: dict[str, Any]) -> dict[str, Any]:
     _held.clear()
-    return rival_class(name, case.family).tune(case)
+    return rival_class(name, case.family).tune(case, settled)
 
 
 def prepare(name: str, case: Case, choices: dict[str, Any]) -> None:

@@ -38,8 +38,8 @@ class Rival:
         """Do now what is slow in building these cases, and keep it for this process."""
 
     @classmethod
-    def tune(cls, case: Case) -> dict[str, Any]:
-        """The fastest choices for the case, found by trial."""
+    def tune(cls, case: Case, settled: dict[str, Any]) -> dict[str, Any]:
+        """The fastest choices for the case, found by trial, but for those that are `settled`."""
         return {}
 
     def run(self, steps: int) -> None:

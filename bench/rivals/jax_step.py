@@ -46,13 +46,15 @@ class JaxStep(Rival):
         return (1, 2, 4) if case.device == "cpu" else (4, 10, 20) if case.batch <= 1024 else (1, 4)
 
     @classmethod
-    def tune(cls, case: Case) -> dict[str, Any]:
+    def tune(cls, case: Case, settled: dict[str, Any]) -> dict[str, Any]:
         options = {
             "shards": tuning.shard_counts(case.device, case.threads, case.batch),
             "unroll": cls.unrolls(case),
             "compiler": list(COMPILERS) if case.device == "cpu" and not is_held_to_avx2() else ["default"],
         }
-        return tuning.fastest(functools.partial(cls, case), options)
+        return tuning.fastest(
+            functools.partial(cls, case), options | {name: [value] for name, value in settled.items()}
+        )
 
     @classmethod
     def compile_ahead(cls, cases: Sequence[Case]) -> None:

@@ -98,7 +98,7 @@ class TorchLoop(Rival):
         self.graph = self._captured() if case.device == "cuda" else None
 
     @classmethod
-    def tune(cls, case: Case) -> dict[str, Any]:
+    def tune(cls, case: Case, settled: dict[str, Any]) -> dict[str, Any]:
         """Always by the eager loop, which spares a compilation."""
         shards = tuning.shard_counts(case.device, case.threads, case.batch)
         return tuning.fastest(functools.partial(TorchLoop, case), {"shards": shards})

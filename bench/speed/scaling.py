@@ -64,7 +64,7 @@ SWEEPS = {
 
 def run(names: Sequence[str], device: str, out: Path) -> None:
     title, rows = f"Scaling on {choose_device(device).name}", []
-    method = f"{METHOD} {SHARE_METHOD} JAX keeps the variant that won a case's first trial. {MEMORY_METHOD}"
+    method = f"{METHOD} {SHARE_METHOD} JAX keeps the unroll and compiler of a case's first trial. {MEMORY_METHOD}"
     with Track(3, 0.08, retune=False) as track:
         for sweep in (SWEEPS[name] for name in names):
             label = f"{sweep.case}: {sweep.label}"

@@ -191,8 +191,9 @@ def test_a_sharded_step_averages_the_gradients_of_different_paths():
 
 @pytest.mark.parametrize("name", ["deep-bsde 3", "dbdp1 3"])
 @pytest.mark.slow
-def test_jax_gives_our_gradient_of_a_pde_step(name):
+def test_jax_gives_our_gradient_of_a_pde_step(name, monkeypatch):
     pytest.importorskip("jax")
+    monkeypatch.setattr(rival_class("jax", "pde"), "begin", lambda *state: None)
     case = PdeCase(name, 16)
     theirs, ours = (rival_class(rival, "pde")(case).gradient(*case.parity_inputs()) for rival in ("jax", "sddenet"))
     parity.require_same(name, theirs, ours, case.dtype)

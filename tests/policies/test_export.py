@@ -22,6 +22,7 @@ pytest.importorskip("onnxruntime")
 NETWORKS = [
     *(kind(5, plain=plain) for kind in (sd.LSTM, sd.GRU, sd.PeepholeLSTM) for plain in (False, True)),
     *(sd.MLP((6, 4), 0.25, activation) for activation in activations.NAMES),
+    sd.LSTM(),
     sd.MLP((), 0.0),
     sd.MLP((4,), plain=True, inputs="state", output="relu"),
     sd.LSTM(3, inputs="noise"),
