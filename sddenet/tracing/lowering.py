@@ -79,6 +79,7 @@ class Lowering:
         self._applied: Node | None = None
         if applied:
             self._applied = self._nodes(ordered([applied]), _Context(0, 0, None), self._step)
+            self._complete_tracks()
 
     def graph(self, graph: Graph, first: int = 0) -> Graph:
         """Its tables start at step 0, and the result's start at `first`. A plain graph is returned as it is."""
@@ -86,6 +87,7 @@ class Lowering:
             return graph
         lowered = {} if first else self._step
         self._nodes(graph.nodes, _Context(first, first, None), lowered)
+        self._complete_tracks()
         return Graph([lowered[node] for node in graph.outputs], "A method with its delays")
 
     def _nodes(self, nodes: Sequence[Node], context: _Context, lowered: dict[Node, Node]) -> Node:
@@ -119,24 +121,29 @@ class Lowering:
             return self._applied or Node("input", size, (), "u")
         return Node("term", size, (), Term("x", "lag", 0))
 
-    def _track(self, key: Term) -> tuple[int, bool]:
-        """The number of the track that `key` stands for, and whether it is new. The caller fills in a new one."""
-        for number, known in enumerate(self._keys, 1):
-            if known.same(key):
-                return number, False
-        self._keys.append(key)
-        self.tracks.append(Track(_table(0), _table(0)))
-        return len(self._keys), True
+    def _track(self, key: Term) -> int:
+        """The number of the track that holds this lag of one step, or that carries this infinite memory."""
+        if not any(key.same(known) for known in self._keys):
+            self._keys.append(key)
+        return next(number for number, known in enumerate(self._keys, 1) if key.same(known))
 
     def _stored(self, term: Term) -> int:
         """The track of the term's source, or 0 if it has none."""
-        if term.source is None:
-            return 0
-        size, previous = term.source.output.size, Term(term.signal, "lag", 1, source=term.source)
-        number, is_new = self._track(previous)
-        if is_new:
-            self.tracks[number - 1] = Track(self._current(term, size, 0), Node("term", size, (), previous))
-        return number
+        return self._track(Term(term.signal, "lag", 1, source=term.source)) if term.source else 0
+
+    def _complete_tracks(self) -> None:
+        """This waits until the applied control is lowered, as that may read the past of expressions that hold it."""
+        while len(self.tracks) < len(self._keys):
+            key = self._keys[len(self.tracks)]
+            size = key.size(0)
+            current, latest = self._current(key, size, 0), Node("term", size, (), key)
+            if key.steps == FOREVER:
+                fade, near, far = self._recursion(key)
+                current = _combination((fade, self._carried(key, size)), (fade * near + far, current))
+                if near:
+                    now = Node("term", size, (), Term("x", "lag", 0, source=key.source))
+                    latest = _combination((1.0, latest), (-near, now))
+            self.tracks.append(Track(current, latest))
 
     def _lag(self, term: Term, steps: int, size: int, first: int) -> Node:
         if steps == 0:
@@ -202,15 +209,15 @@ class Lowering:
             parts += [(rest[j], self._lag(term, j + late, size, first)) for j in range(cells, len(rest))]
         return _combination(*parts)
 
-    def _endless(self, term: Term, size: int, first: int) -> Node:
-        """Its track carries all of the memory but the current value's part."""
+    def _recursion(self, term: Term) -> tuple[float, float, float]:
+        """A memory's factor in a step, and its weights on the current value and the one before."""
         fade, newest = term.recursion(self.h)
-        near, far = newest if term.signal == "x" else (0.0, newest[0])
-        number, is_new = self._track(term)
-        carried = Node("term", size, (), Term("u", "lag", 1, track=number))
-        if is_new:
-            following = _combination((fade, carried), (fade * near + far, self._current(term, size, 0)))
-            parts = [(1.0, term), *([(-near, Term("x", "lag", 0, source=term.source))] if near else [])]
-            latest = _combination(*((weight, Node("term", size, (), part)) for weight, part in parts))
-            self.tracks[number - 1] = Track(following, latest)
+        return fade, newest[0] if term.signal == "x" else 0.0, newest[-1]
+
+    def _carried(self, term: Term, size: int) -> Node:
+        """All of an infinite memory but the current value's part."""
+        return Node("term", size, (), Term("u", "lag", 1, track=self._track(term)))
+
+    def _endless(self, term: Term, size: int, first: int) -> Node:
+        near, carried = self._recursion(term)[1], self._carried(term, size)
         return _combination((1.0, carried), (near, self._current(term, size, first))) if near else carried

@@ -264,3 +264,13 @@ def test_hybrid_now_steps_its_window_as_the_kernel_does():
 def test_hybrid_now_refuses_what_its_window_cannot_hold(name):
     with pytest.raises(ValueError, match="Use the global method"):
         Window(Model(problem_with(CASES[name][0])))
+
+
+def test_bounds_read_the_past_of_the_control_that_was_applied():
+    """A budget of effort over the last two steps, which the request always exceeds."""
+    problem = make(steps=STEPS, control_bounds=lambda t, x, u: (0.0, 1 - (u**2).memory(0.0, 2 * H)))
+    controls = [0.0, 0.0]
+    for _ in range(STEPS):
+        controls.append(1 - H * (controls[-1] ** 2 + controls[-2] ** 2))
+    assert_allclose(sd.simulate(problem, 2.0, paths=1, device="cpu").u[0, :, 0], controls[2:], rtol=1e-13)
+    assert_matches_reference(problem, random_policy(problem, sd.GRU(3)), paths=1)
