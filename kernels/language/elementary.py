@@ -129,12 +129,20 @@ def hypot(x: Real, y: Real) -> Real:
 
 
 @inline
+def _modest_expm1(x: Real) -> Real:
+    """With x held to ±40, beyond which no tanh or gate changes, it takes one series and no care for the range."""
+    x = clip(x, like(x, -40.0), like(x, 40.0))
+    n = rint(x * 1.4426950408889634)
+    return two_to(n) * _expm1_near_zero(x - n * LN2_HIGH - n * LN2_LOW) + (two_to(n) - 1.0)
+
+
+@inline
 def tanh(x: Real) -> Real:
     """For networks: in float32 it may pass 1 by a rounding error. `bounded_tanh` never does."""
     if is_single(x):
         x = clip(x, like(x, -9.0), like(x, 9.0))
         return quotient(x * horner(x * x, TANH_TOP), horner(x * x, TANH_BOTTOM))
-    grown = expm1(2.0 * where(x > 20.0, 20.0, x))
+    grown = _modest_expm1(2.0 * x)
     return grown / (grown + 2.0)
 
 
@@ -150,7 +158,7 @@ def sigmoid(x: Real) -> Real:
     if is_single(x):
         x = clip(x, like(x, -18.0), like(x, 18.0))
         return 0.5 + quotient(x * horner(x * x, SIGMOID_TOP), horner(x * x, SIGMOID_BOTTOM))
-    return 0.5 + 0.5 * tanh(0.5 * x)
+    return 1.0 / (2.0 + _modest_expm1(-x))
 
 
 @inline

@@ -206,7 +206,7 @@ def _library(function: Callable[[Any], Any]) -> Callable[[Real], Real]:
     return each_path
 
 
-# Rare in hot loops, so these call the platform's maths library once per path.
+# These call the platform's maths library once per path. `circular` has faster ones for the first two.
 sin, cos, tan = _library(np.sin), _library(np.cos), _library(np.tan)
 asin, acos, atan = _library(np.arcsin), _library(np.arccos), _library(np.arctan)
 erf, erfc = _library(math.erf), _library(math.erfc)

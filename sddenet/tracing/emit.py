@@ -21,10 +21,11 @@ from .writer import Place, Writer
 
 IMPORTS = """\
 from sddenet.kernels.language.arrays import contract, interpolate, largest_adjoint, largest_forward, sum_groups
+from sddenet.kernels.language.circular import cos, sin
 from sddenet.kernels.language.elementary import bounded_tanh, exp, expit, expm1, hypot
 from sddenet.kernels.language.elementary import log, log1p, log2, log10, power
 from sddenet.kernels.language.lookup import lookup_adjoint, lookup_age_adjoint, lookup_forward
-from sddenet.kernels.language.primitives import acos, asin, atan, cos, erf, erfc, rint, sin, sqrt, tan
+from sddenet.kernels.language.primitives import acos, asin, atan, erf, erfc, rint, sqrt, tan
 from sddenet.kernels.language.primitives import features, inline, like, sync, where
 from sddenet.kernels.targets import product
 """

@@ -18,6 +18,7 @@ from sddenet.engine.device import choose_device
 from sddenet.kernels.rollout.noise import threefry
 from sddenet.model.sampling import Sampler
 from sddenet.model.traced import Model
+from sddenet.tracing.emit import IMPORTS
 
 DTYPES, WIDTH = ("float32", "float64"), 8
 # The reference, and the largest relative error, in units of the precision's epsilon.
@@ -30,12 +31,17 @@ ELEMENTARY = {
     "log10": (np.log10, 4),
     "tanh": (np.tanh, 4),
     "bounded_tanh": (np.tanh, 4),
+    "sin": (np.sin, 2),
+    "cos": (np.cos, 2),
     "expit": (special.expit, 3),
     "softplus": (lambda x: np.logaddexp(x, 0), 4),
 }
 NAMES = [*ELEMENTARY, "sigmoid", "power", "hypot"]
-SOURCE = f"from sddenet.kernels.language.elementary import {', '.join(NAMES)}\ndef each(x, out):\n" + "".join(
-    f"    out[{i}] = {name}({'x[0], x[1]' if name in NAMES[-2:] else 'x[0]'})\n" for i, name in enumerate(NAMES)
+SOURCE = (
+    f"{IMPORTS}from sddenet.kernels.language.elementary import sigmoid, softplus, tanh\ndef each(x, out):\n"
+    + "".join(
+        f"    out[{i}] = {name}({'x[0], x[1]' if name in NAMES[-2:] else 'x[0]'})\n" for i, name in enumerate(NAMES)
+    )
 )
 
 
@@ -68,6 +74,15 @@ def test_relative_error_of_elementary_functions(name, dtype):
     with np.errstate(all="ignore"):
         expected = exact(x.astype(np.longdouble)).astype(dtype)
     assert_allclose(values[name], expected, rtol=bound * info.eps, atol=info.tiny)
+
+
+@pytest.mark.parametrize(("dtype", "turns"), [("float32", 1400), ("float64", 700_000)])
+def test_sine_and_cosine_keep_their_digits_near_their_zeros(dtype, turns):
+    x = (np.unique(np.linspace(0, turns, 20_000).round()) * (np.pi / 2)).astype(dtype)
+    values = compiled(x)
+    for name in "sin", "cos":
+        assert_allclose(values[name], getattr(np, name)(x.astype(float)), rtol=2 * np.finfo(dtype).eps)
+    assert values["cos"][0] == 1
 
 
 @pytest.mark.parametrize("dtype", DTYPES)
