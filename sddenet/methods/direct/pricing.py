@@ -34,6 +34,7 @@ RARE, SLIGHT, RIDING = 1e-3, 1e-3, 0.05
 STIFFNESS = 30.0  # of a first penalty: the cost of a breach of the margin's size throughout, over what is at stake
 MOST_LEGS, LEG_ITERATIONS = 14, 400
 CROSSINGS = 4  # of the target, after which the legs end. Each makes their steps smaller.
+LEAST_GAIN = 0.5
 LEG_RATE = 0.2  # of the peak rate
 BATCH_BREACHES, FEWEST_IN_BATCH, MOST_IN_BATCH = 8, 256, 4096
 MEASURED_BREACHES, FEWEST_MEASURED, MOST_MEASURED_STEPS = 2000, 2**13, 2**23
@@ -83,9 +84,9 @@ def first_penalty(pilot: Pilot) -> float:
     model = pilot.model
     if model.problem.penalty:
         return float(model.problem.penalty)
-    middle = np.where(
-        np.isfinite(model.low + model.high), (model.low + model.high) / 2, np.clip(0, model.low, model.high)
-    )
+    with np.errstate(invalid="ignore"):
+        middle = (model.low + model.high) / 2
+    middle = np.where(np.isfinite(middle), middle, np.clip(0, model.low, model.high))
     ends = (np.where(np.isfinite(bound), bound, middle + side) for bound, side in ((model.low, -1), (model.high, 1)))
     with np.errstate(all="ignore"):
         tried = [(control, pilot.losses(control)) for control in (middle, *ends)]
@@ -99,6 +100,13 @@ def first_penalty(pilot: Pilot) -> float:
     size = float(_sizes(_breaches(pilot, constant_policy(model, finite[0][0]))).min())
     per_unit_of_time = model.stationary and not model.members.discount
     return STIFFNESS * stake / (size * (1.0 if per_unit_of_time else model.horizon))
+
+
+def _loosened(policy: Policy) -> Policy:
+    """The same function, with gains that let it travel. A descent lowers those of controls that hardly vary."""
+    factor = np.maximum(LEAST_GAIN / policy.outputs.gain, 1.0)
+    changed = replace(policy, weights=policy.weights | {"output": policy.weights["output"] / factor[:, None]})
+    return changed.with_outputs(gain=factor * policy.outputs.gain)
 
 
 class Pricing:
@@ -165,6 +173,7 @@ class Pricing:
     def move(self, policy: Policy, state: PriceState) -> tuple[Policy, PriceState]:
         """One measurement, one leg, or the final blend."""
         if math.isnan(state.excess):
+            policy = _loosened(policy)
             return policy, self._noted(policy, state, self.measure(policy).excess)
         if state.legs == MOST_LEGS or state.crossings == CROSSINGS:
             found = self._blend(state) if state.safe and state.bold else state.safe or policy
