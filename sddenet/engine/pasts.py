@@ -41,7 +41,7 @@ class Pasts:
 
     def __init__(self, model: Model, observation: Graph, warm: int) -> None:
         self.model, self.warm, outputs = model, warm, StepOutputs.of(model.step)
-        self.extra_start = getattr(model, "extra_start", np.zeros(0)) if outputs.extra else np.zeros(0)
+        self.extra_start = model.extra_start if outputs.extra else np.zeros(0)
         lowering = Lowering(model.h, outputs.applied)
         # An expression that changes with time is also read before time 0, and at the horizon.
         self.observe_first = -warm if any(term.source and term.varies for term in observation.terms) else 0

@@ -66,7 +66,9 @@ def _product_fits(node: Node, left: int, right: int) -> bool:
 
 # Whether a node fits the sizes of its arguments.
 _FITS: dict[str, Callable[..., bool]] = {
-    "constant": lambda node: node.detail.dtype == float and node.detail.shape[1:] == (node.size,) and len(node.detail),
+    "constant": lambda node: (
+        node.detail.dtype == float and node.detail.shape[1:] == (node.size,) and node.detail.size > 0
+    ),
     "view": lambda node, whole: _is_count(node.detail, 0, whole - node.size),
     "join": lambda node, *parts: sum(parts) == node.size,
     "sum": _pairs_fit,
@@ -114,8 +116,8 @@ def _is_valid(term: Term, components: int) -> bool:
         return False
     if term.delay and (term.kind != "lag" or term.delay.output.size != 1 or term.short or term.steps < 1):
         return False
-    if term.kind == "weighted":
-        shape, width = np.shape(term.weights), term.source.output.size if term.source else components
+    if term.kind == "weighted" and term.weights is not None:
+        shape, width = term.weights.shape, term.source.output.size if term.source else components
         fits = len(shape) in (2, 4) and shape[1] == term.steps + (term.signal == "x") and shape[3:] in ((), (width,))
         return fits and all(shape) and not term.short
     least = {"lag": 0, "memory": FOREVER}[term.kind]
@@ -124,10 +126,11 @@ def _is_valid(term: Term, components: int) -> bool:
 
 def read_term(group: h5py.Group, components: Components) -> Term:
     facts = hdf5.get_attributes(group)
+    inner: dict[str, Any] = {name: _read_expression(group[name], components) for name in _EXPRESSIONS if name in group}
     term = Term(
         **{name: facts[stored] for stored, name in _FIELDS.items()},
         **{name: facts.get(name, usual) for name, usual in _OPTIONAL.items()},
-        **{name: _read_expression(group[name], components) for name in _EXPRESSIONS if name in group},
+        **inner,
         **hdf5.get_arrays(group),
     )
     if term.signal not in components or term.track or term.first or not _is_valid(term, components[term.signal]):

@@ -29,7 +29,7 @@ def _term_difference(a: Term, b: Term) -> str | None:
         return None
 
     def form(term: Term) -> tuple[Any, ...]:
-        shape = np.shape(term.weights)[2:]
+        shape = () if term.weights is None else term.weights.shape[2:]
         return term.signal, term.kind, term.quadrature, term.steps == FOREVER, term.on_path, term.source is None, shape
 
     if form(a) != form(b):
@@ -80,7 +80,7 @@ class _Recordings:
         def at(t: float) -> Term:
             if t not in self._terms:
                 self.nodes_at(t)
-            return self._terms[t][index]  # type: ignore[no-any-return]
+            return self._terms[t][index]
 
         return at
 
