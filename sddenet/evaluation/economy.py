@@ -23,6 +23,7 @@ from .scorer import Scorer
 COSTLY = 2e9  # weights × steps × paths: a smaller test takes under a tenth of a second
 PROBE_PATHS = 2048
 ROUNDING = 0.1  # of the smallest error bar: what float32 may add to a mean
+FINEST = 5e-3  # of the objective's error bar: no difference needs a smaller one
 
 
 def is_costly(policy: Policy | Rule, paths: int) -> bool:
@@ -51,9 +52,10 @@ def in_float32(scorer: Scorer, policies: Sequence[Policy | Rule]) -> Scorer:
         own, *others = map(scorer.losses, scores)
         return [own, *(own - other for other in others)]
 
+    least = FINEST * scorer.losses(exact[0]).std()
     for wanted, got in zip(figures(exact), figures(rough), strict=True):
         bias, error = mean_and_error(got - wanted)
-        if not abs(bias) + error < ROUNDING * wanted.std() / math.sqrt(scorer.paths):
+        if not abs(bias) + error < ROUNDING * max(wanted.std(), least) / math.sqrt(scorer.paths):
             return scorer
     return single
 

@@ -96,7 +96,19 @@ class Scorer:
     def capped_losses(self, scores: Scores) -> Array:
         """Losses with the very largest penalties capped, or one path in thousands would decide every comparison."""
         with np.errstate(all="ignore"):
-            return self.losses(scores._replace(penalty=np.minimum(scores.penalty, np.quantile(scores.penalty, 0.998))))
+            cap = np.quantile(scores.penalty, 0.998, axis=-1, keepdims=True) if scores.penalty.any() else 0.0
+            return self.losses(scores._replace(penalty=np.minimum(scores.penalty, cap)))
+
+    def ranked_losses(self, scores: Scores) -> Array:
+        """Capped losses, and infinity for those that are not finite."""
+        losses = self.capped_losses(scores)
+        return np.where(np.isfinite(losses), losses, np.inf)
+
+    def losses_of_many(self, scores: Scores) -> Array:
+        """Those, from scores of shape (policies, paths)."""
+        if self.risk:
+            return np.array([self.ranked_losses(Scores(*one)) for one in zip(*scores, strict=True)])
+        return self.ranked_losses(scores)
 
     def compare(self, scores: Scores, other: Scores) -> Comparison:
         theirs, difference = (

@@ -65,8 +65,7 @@ class Pilot:
         for row, control in zip(weights, controls, strict=True):
             self._biases(row)[...] = control
         scores = self.engine.scores_of_many(weights, self.sampler, ROUGH_PATHS, 0)
-        losses = np.array([self.scorer.losses(Scores(*one)).mean() for one in zip(*scores, strict=True)])
-        return np.where(np.isfinite(losses), losses, np.inf)
+        return np.asarray(self.scorer.losses_of_many(scores).mean(axis=1))
 
     def slope(self, control: Array) -> Array:
         self._biases(self.engine.weights)[...] = control

@@ -25,7 +25,7 @@ from .traced import Model
 
 BLOCK_VALUES = 2**17  # numbers in a block: enough to make the cost of a call vanish
 KEPT_VALUES = 2**20  # in the blocks that are kept, so that several policies can run on one draw
-EVEN_GROUP = 256  # paths that count as one draw. Parts of one lattice offset each other, so errors are overstated
+EVEN_GROUP = 128  # paths that count as one draw. Parts of one lattice offset each other, so errors are overstated
 KEYED_PATHS = 2**20  # even ones that share a key
 
 

@@ -19,9 +19,9 @@ ROUGH_ROUNDS = 3  # that come before the search
 SHORT_ROUND = 250  # iterations of a search's descents; the peak rate falls with the fourth root of a longer round
 SHARP_ROUND, SHARPENING = 5, 15  # slopes narrow until this round ends, over the last 14 fifteenths of the way
 PEAK_RATE = 0.02
-# Another round is run if it promises this share of the spread of the paths' costs, times the
-# square root of its effort over a short round's: a costly round has to earn more.
-WORTHWHILE = 1.5e-4
+# Another round is run if it promises this share of the spread of the paths' costs, times its effort over a short
+# round's. On a problem that has proved hard, whose gains come slowly, it is the square root of that.
+WORTHWHILE = 1.8e-4
 
 
 @dataclass(frozen=True)
@@ -70,8 +70,8 @@ class Schedule:
         return max(len(span) // 200, 100) if self.steps else max(min(len(span) // 10, 500), len(span) // 200, 25)
 
 
-def worthwhile(gain: float, spread: float, effort: float) -> bool:
-    return gain > WORTHWHILE * spread * math.sqrt(effort / SHORT_ROUND)
+def worthwhile(gain: float, spread: float, effort: float, hard: bool) -> bool:
+    return bool(gain > WORTHWHILE * spread * (effort / SHORT_ROUND) ** (0.5 if hard else 1.0))
 
 
 def cosine_rate(done: int, length: int) -> float:

@@ -33,7 +33,7 @@ from .search import Move, Search, SearchState
 from .settings import Settings
 from .smoothing import Smoother, Softness
 from .starts import Start, footing, opened
-from .validation import Validation, settled_share
+from .validation import Validation
 from .workshop import Workshop
 
 WILD = 3.0  # times the loss's size: once SOAP makes it this much worse than at the start, Adam takes over again
@@ -314,8 +314,7 @@ class Descent:
         else:
             last = schedule.iterations is None and span.stop == schedule.ends[-1]
             effort = len(span) * self._batch_factor(span)
-            share = settled_share(effort, self.search_state.hard, last)
-            judgement = self.validation.judge_round(state.best, policy, effort, state.start_loss, share)
+            judgement = self.validation.judge_round(state.best, policy, effort, state.start_loss, self.search_state.hard, last)
         state.levelled_off, state.flat = judgement.levelled_off, not self.stepper.optimiser.state()["square"].any()
         state.travel = sum(self._rate(iteration, span) for iteration in span)
         if not judgement.worse:

@@ -52,6 +52,14 @@ def _hats(steps: int, knots: int) -> Array:
     return np.asarray(np.maximum(1 - abs(np.linspace(0, knots - 1, steps)[:, None] - np.arange(knots)), 0))
 
 
+def _is_one_valley(losses: Array, penalised: Array) -> bool:
+    """Whether a ray's losses, once they have risen, never come down or level out again."""
+    free = losses[~penalised]
+    rises = np.diff(losses[np.argmin(losses) :])
+    falls = np.diff(losses[: np.argmin(losses) + 1])
+    return len(free) > 1 and bool(np.all(rises >= 0) and np.all(falls <= CONCAVE * np.ptp(free)))
+
+
 class Scouts:
     """A scout is a flat vector of weights. It reads what `fresh`, the untrained network, would."""
 
@@ -70,7 +78,7 @@ class Scouts:
         self.engine = CpuEngine(
             make_plan(self.model, self.blank, "float64"), workshop.device, CANDIDATES * PATHS, False
         )
-        self.engine.poll = workshop.poll
+        self.engine.poll, self._compared = workshop.poll, workshop.sampler("comparing", "float64")
 
     def _weights(self, feedback: float, curve: float, push: float) -> Array:
         row = np.full(self.features.size + 2, 0.0 if self.model.stationary else curve)
@@ -131,16 +139,18 @@ class Scouts:
                 push = np.clip(sign * outputs.scale, outputs.low - outputs.offset, outputs.high - outputs.offset)
                 weights[:, -2 - knots : -2] = np.outer(push / outputs.scale, window)
         points = rays.reshape(RAYS, 1, -1) * np.linspace(0, 1, RAY_POINTS)[:, None]
+        scores = self._scores(points.reshape(RAYS * RAY_POINTS, -1), PATHS)
+        losses = self.workshop.pilot.scorer.losses_of_many(scores).mean(axis=1).reshape(RAYS, -1)
+        penalised = (scores.penalty > 0).any(axis=1).reshape(RAYS, -1)
         with np.errstate(all="ignore"):
-            losses = self.losses(points.reshape(RAYS * RAY_POINTS, -1), PATHS).mean(axis=1).reshape(RAYS, -1)
-            return bool(np.all(np.diff(losses, 2) >= -CONCAVE * np.ptp(losses, axis=1, keepdims=True)))
+            return all(map(_is_one_valley, losses, penalised))
 
-    def losses(self, scouts: Array, paths: int = COMPARED_PATHS) -> Array:
+    def _scores(self, scouts: Array, paths: int) -> Scores:
+        return self.engine.scores_of_many(scouts, self._compared, paths, 0)
+
+    def losses(self, scouts: Array) -> Array:
         """(scouts, paths), and infinite where they are not finite."""
-        scorer, sampler = self.workshop.pilot.scorer, self.workshop.sampler("comparing", "float64")
-        scores = self.engine.scores_of_many(scouts, sampler, paths, 0)
-        losses = np.array([scorer.capped_losses(Scores(*one)) for one in zip(*scores, strict=True)])
-        return np.where(np.isfinite(losses), losses, np.inf)
+        return self.workshop.pilot.scorer.losses_of_many(self._scores(scouts, COMPARED_PATHS))
 
     def rule(self, scout: Array) -> Graph:
         outputs, weights = self.blank.outputs, self.blank.layout.split(scout)["output"]

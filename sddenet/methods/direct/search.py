@@ -157,7 +157,7 @@ class Search:
     def _is_plain(self, best: Policy, state: SearchState) -> bool:
         """Whether the first round gained, on a smooth problem that shows no sign of a second valley."""
         workshop = self.workshop
-        if workshop.smoother.jumps or workshop.model.penalty:
+        if workshop.smoother.jumps or (workshop.model.penalty and not self._all_but_keeps(best)):
             return False
         gained = workshop.is_worse(constant_policy(workshop.model, self.constant), workshop.losses(best))
         return gained and self._whole_scouts(state).looks_convex()
@@ -179,15 +179,17 @@ class Search:
             rises = scouts.losses(blends) - np.repeat(ends[fair], 3, axis=0)
             return any(rise - 3 * error > RIDGE * gain for rise, error in (mean_and_error(one, False) for one in rises))
 
+    def _all_but_keeps(self, policy: Policy) -> bool:
+        """To the constraint."""
+        return bool(np.mean(self.workshop.pilot.record(policy).shortfall > 0) < RARE)
+
     def _is_wary(self, best: Policy, loss: float, gain: float) -> bool:
         """Whether the first round gained while it all but kept to a constraint.
 
         A penalty that few paths pay slows a descent, but a scout's pupil would break it on paths too rare to train on.
         """
-        workshop = self.workshop
-        if not workshop.model.penalty or self.constant_loss - loss <= PROMISING * gain:
-            return False
-        return bool(np.mean(workshop.pilot.record(best).shortfall > 0) < RARE)
+        gained = self.constant_loss - loss > PROMISING * gain
+        return bool(self.workshop.model.penalty) and gained and self._all_but_keeps(best)
 
     def _scout(self, best: Policy, state: SearchState) -> tuple[Policy, SearchState]:
         if self._is_plain(best, state):
@@ -198,7 +200,7 @@ class Search:
         rivals = int(loss - scouted > PROMISING * gain and not self._is_wary(best, loss, gain))
         if self._is_rugged(scouts, found, gain):
             rivals = FEWEST_RIVALS
-        log.debug("Scouts: %s against %.6g; %d rivals", scouts.losses(found).mean(axis=1), loss, rivals)
+        log.debug("The best scout: %.6g against %.6g; %d rivals", scouted, loss, rivals)
         if rivals:  # who get lessons as well as a round
             best = self.workshop.trained(best, SHORT_ROUND)
         return best, replace(state, losses=(self.workshop.loss(best),), rivals=rivals)
@@ -248,8 +250,7 @@ class Search:
             without, full = (
                 replace(workshop, softness=choice, name="feedback").trained(best, SHORT_ROUND) for choice in choices
             )
-            gain, error = mean_and_error(workshop.losses(without) - workshop.losses(full), paired=True)
-            softness = replace(softness, feedback=bool(gain > 3 * error))
+            softness = replace(softness, feedback=workshop.is_worse(without, workshop.losses(full)))
             best = full if softness.feedback else without
         hard = bool(state.rivals) or bool(workshop.smoother.jumps) or softness.hinge_widths is not None
         return Move(best, replace(state, hard=hard), softness)

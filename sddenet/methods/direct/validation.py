@@ -44,7 +44,7 @@ def spread_of(losses: Array, start_loss: float) -> float:
     return float(high - low) / NORMAL_RANGE or float(np.nan_to_num(start_loss - losses.mean(), posinf=0.0))
 
 
-def settled_share(effort: float, hard: bool, last: bool) -> float:
+def _settled_share(effort: float, hard: bool, last: bool) -> float:
     return IMMATERIAL if last else (SETTLED_HARD if hard else SETTLED) * math.sqrt(effort / 1000)
 
 
@@ -64,8 +64,10 @@ class Validation:
             objective = self.model.sign * self.curve.costs(scores).mean()
             return CurvePoint(iteration, self.context.clock(), float(objective), float(scores.penalty.mean()))
 
-    def judge_round(self, before: Policy, after: Policy, effort: float, start_loss: float, share: float) -> Judgement:
-        """`effort` is the round's iterations, times its multiple of the batch. `share` is from `settled_share`."""
+    def judge_round(
+        self, before: Policy, after: Policy, effort: float, start_loss: float, hard: bool, last: bool
+    ) -> Judgement:
+        """`effort` is the round's iterations, times its multiple of the batch."""
         scorer = self.scorer(min(ROUND_PATHS * math.ceil(effort / SHORT_ROUND), MOST_ROUND_PATHS))
         earlier, losses = map(scorer.capped_losses, scorer.run_all([before, after]))
         if not (np.isfinite(earlier).all() and np.isfinite(losses).all()):
@@ -80,9 +82,9 @@ class Validation:
         )
         worse = gain < -2 * error
         # The next round may bring half as much. A large error means that the policy is still moving.
-        promise = (-gain if worse else max(gain, 0) / 2) + error
-        least = share * min(start_loss - losses.mean(), abs(losses.mean()))
-        if promise < least or not worthwhile(promise, spread_of(losses, start_loss), effort):
+        promise = (-2 * gain if worse else max(gain, 0)) / 2 + error / 2
+        least = _settled_share(effort, hard, last) * min(start_loss - losses.mean(), abs(losses.mean()))
+        if promise < least or not worthwhile(promise, spread_of(losses, start_loss), effort, hard):
             return Judgement(True, worse)
         return Judgement(False if gain > 2 * error else None, worse)
 

@@ -51,7 +51,7 @@ class Workshop:
 
     @cached_property
     def _scorer(self) -> Scorer:
-        sampler = Sampler(self.model, self.settings.seed, "validation", "float64", paired=True)
+        sampler = Sampler(self.model, self.settings.seed, "validation", "float64", paired=True, even=True)
         return Scorer(self.model, sampler, COMPARED_PATHS, self.device, self.settings.risk, poll=self.poll)
 
     def until(self, steps: int) -> Workshop:
@@ -65,9 +65,7 @@ class Workshop:
 
     def losses(self, policy: Policy | Graph) -> Array:
         """On fixed paths, and infinite where they are not finite."""
-        with np.errstate(all="ignore"):
-            losses = self._scorer.capped_losses(self._scorer.run(self._scorer.engine(policy)))
-        return np.where(np.isfinite(losses), losses, np.inf)
+        return self._scorer.ranked_losses(self._scorer.run(self._scorer.engine(policy)))
 
     def loss(self, policy: Policy | Graph) -> float:
         with np.errstate(over="ignore"):
@@ -75,8 +73,11 @@ class Workshop:
 
     def is_worse(self, policy: Policy, others: Array) -> bool:
         """Whether its losses are significantly above these."""
+        return self.exceeds(self.losses(policy), others)
+
+    def exceeds(self, losses: Array, others: Array) -> bool:
         with np.errstate(all="ignore"):
-            excess, error = mean_and_error(self.losses(policy) - others, self._scorer.sampler.paired)
+            excess, error = mean_and_error(losses - others, group=self._scorer.sampler.group)
         return bool(excess > 3 * error or excess == math.inf)
 
     def smoothed(self, policy: Policy | Graph) -> Model:
