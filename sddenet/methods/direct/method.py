@@ -39,7 +39,7 @@ class GlobalMethod(Method[Result]):
     def __init__(
         self, problem: Problem, policy: Any, start: Any, asked: dict[str, Any], half_step: bool, saved: Result | None
     ) -> None:
-        default = network_from(saved.settings["network"]) if saved else network_of(start, policy)
+        default = network_from(saved.settings["network"]) if saved else network_of(problem, start, policy)
         self.problem, self.given = problem, start
         if saved and "optimiser" not in saved.settings:  # format 1 had only Adam
             asked = asked | {"optimiser": asked["optimiser"] or "adam"}

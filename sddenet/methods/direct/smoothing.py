@@ -21,6 +21,8 @@ from sddenet.tracing.graph import Graph, Node
 from sddenet.tracing.interpret import values_on_paths
 from sddenet.tracing.slopes import Slope, hinge_of, margin, with_jump_slopes, with_soft_hinge
 
+from .tailoring import jump_shares, learned_steps
+
 # A jump's slope takes in this share of the paths' margins, at sharpness 0 and 1.
 JUMP_SHARES = 0.1, 0.003
 WIDEST = 10.0  # times that share, of the margins' size, so that a jump far from every path fades out
@@ -110,12 +112,14 @@ class Smoother:
         return False
 
     def sharpened(self, before: Softness, pilot: Pilot, policy: Policy | Graph, sharpness: float) -> Softness:
-        softness, share = before, _between(JUMP_SHARES, sharpness)
+        softness = before
         if self.jumps:
             margins = self.margins(pilot, policy)
             sizes = np.array([_size(column) for column in margins])
             first = before.sizes if len(before.sizes) else sizes
-            widths = np.minimum([_near(column, share) for column in margins], WIDEST * share * np.maximum(first, sizes))
+            by_jump = [_between(jump_shares(self.model, node, JUMP_SHARES), sharpness) for node in self.jumps]
+            shares = np.repeat(by_jump, [node.size for node in self.jumps])
+            widths = np.minimum(list(map(_near, margins, shares)), WIDEST * shares * np.maximum(first, sizes))
             # Paths that rest on a jump feel no slope, so those beside it stand in for both sides.
             one_sided = [(column == 0).any() and not (column.min() < 0 < column.max()) for column in margins]
             softness = replace(
@@ -138,7 +142,9 @@ class Smoother:
             graphs = [with_jump_slopes(graph, slopes) for graph in graphs]
         if (widths := softness.hinge_widths) is not None:
             graphs = [with_soft_hinge(graph, hinge_of(graph.outputs[1]), widths) for graph in graphs]
-        return variant(model, step=graphs[0], terminal=graphs[1], feedback=softness.feedback)
+        return variant(
+            model, step=graphs[0], terminal=graphs[1], feedback=softness.feedback, learned=learned_steps(model)
+        )
 
     def require_control(self) -> None:
         """Refuse to train if not even a jump leads from the objective to the control."""

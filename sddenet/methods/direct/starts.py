@@ -13,8 +13,9 @@ from sddenet.evaluation.scoring import cover
 from sddenet.methods.calibration import initialise_scaling
 from sddenet.methods.constant import best_constant, reach_of
 from sddenet.methods.pilot import Pilot
+from sddenet.model.problem import Problem
 from sddenet.model.traced import Model
-from sddenet.policies.networks import LSTM, Network
+from sddenet.policies.networks import Network
 from sddenet.policies.policy import Policy, constant_policy
 from sddenet.policies.regrid import regridded
 from sddenet.support import checks
@@ -25,6 +26,7 @@ from sddenet.tracing.graph import Graph
 from .growth import FEWEST_STEPS, over_steps, tame_steps
 from .imitation import scaled_for
 from .search import SearchState, is_searchable
+from .tailoring import default_network
 from .workshop import Workshop
 
 OVERFLOWING = 1e50  # a state this large fails by its size, and not by leaving some function's range
@@ -61,11 +63,11 @@ def name_of(start: Any) -> str | None:
     return f"the constant {checks.real_array('start', start).tolist()}"
 
 
-def network_of(start: Any, asked: Any) -> Network:
+def network_of(problem: Problem, start: Any, asked: Any) -> Network:
     """The default network. A policy to start from brings its own."""
     start = getattr(start, "policy", start)
     if type(start) is not Policy:
-        return LSTM()
+        return default_network(problem)
     if asked:
         raise ValueError("A policy given as `start` keeps its own network. Leave the network out.")
     return start.network

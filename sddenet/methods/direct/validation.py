@@ -21,6 +21,7 @@ from sddenet.results.result import CurvePoint
 from sddenet.support.checks import Array
 
 from .settings import Settings
+from .tailoring import judged_on
 
 log = logging.getLogger("sddenet")
 
@@ -69,6 +70,10 @@ class Validation:
     ) -> Judgement:
         """`effort` is the round's iterations, times its multiple of the batch."""
         scorer = self.scorer(min(ROUND_PATHS * math.ceil(effort / SHORT_ROUND), MOST_ROUND_PATHS))
+        if (model := judged_on(self.model)) is not self.model:
+            before, after, context = before.on(model), after.on(model), self.context
+            sampler = Sampler(model, *self.sampler.key, self.sampler.dtype, paired=True, even=True)
+            scorer = Scorer(model, sampler, scorer.paths // 4, context.device, scorer.risk, context.ranks, context.poll)
         earlier, losses = map(scorer.capped_losses, scorer.run_all([before, after]))
         if not (np.isfinite(earlier).all() and np.isfinite(losses).all()):
             return Judgement(False if np.isfinite(losses).all() else None, worse=bool(np.isfinite(earlier).all()))
