@@ -7,6 +7,7 @@ import math
 import numpy as np
 
 from sddenet.evaluation.divergence import explain
+from sddenet.optimisers.bfgs import minimised
 from sddenet.support.checks import Array
 from sddenet.support.errors import REMEDY, DivergenceError
 
@@ -21,7 +22,6 @@ SCANS = 6
 NEGLIGIBLE = 1e-4  # of the range of a scan's losses
 OFFSETS = 4.0 ** np.arange(-6, 7)  # tried in a scan, in scales
 FAR_BOUNDS = 300  # times the reach that a control would have without them: they say nothing about its size
-SEARCH_STEPS, SHORTEST_STEP = 30, 1e-4  # the latter in scales
 
 
 def _finite_start(pilot: Pilot) -> Array:
@@ -74,35 +74,12 @@ def _scales(pilot: Pilot, control: Array, guesses: Array) -> Array:
     return scales
 
 
-def _descend(pilot: Pilot, control: Array, scales: Array) -> Array:
-    """BFGS with backtracking, which steps back from paths that are not finite and keeps to the bounds."""
-    low, high, identity = pilot.model.low, pilot.model.high, np.eye(len(control))
-    loss, slope = pilot.loss(control), pilot.slope(control) * scales
-    inverse_hessian = identity / (np.linalg.norm(slope) or 1.0)
-    for _ in range(SEARCH_STEPS):
-        held = ((control <= low) & (slope > 0)) | ((control >= high) & (slope < 0))
-        step = np.where(held, 0.0, -inverse_hessian @ np.where(held, 0.0, slope))
-        while np.abs(step).max() > SHORTEST_STEP:
-            moved = np.clip(control + step * scales, low, high)
-            if (new_loss := pilot.loss(moved)) < loss:
-                break
-            step /= 4
-        else:
-            break
-        new_slope = pilot.slope(moved) * scales
-        step, change = (moved - control) / scales, new_slope - slope
-        if (curvature := step @ change) > 0:
-            turn = identity - np.outer(step, change) / curvature
-            inverse_hessian = turn @ inverse_hessian @ turn.T + np.outer(step, step) / curvature
-        else:
-            inverse_hessian *= 3
-        control, loss, slope = moved, new_loss, new_slope
-    return control
 
 
 def _local_best(pilot: Pilot, start: Array) -> tuple[Array, Array]:
     first = _scales(pilot, start, np.zeros(len(start)))
-    control = _descend(pilot, start, np.select([first > 0, start != 0], [first, abs(start)], 1.0))
+    sizes = np.select([first > 0, start != 0], [first, abs(start)], 1.0)
+    control = minimised(pilot.loss, pilot.slope, start, sizes, pilot.model.low, pilot.model.high)
     clearance = np.min([abs(control), control - pilot.model.low, pilot.model.high - control], axis=0)
     scales = np.maximum(_scales(pilot, control, first), clearance / 2)
     return control, np.select([scales > 0, first > 0], [scales, first], 1.0)

@@ -1,5 +1,6 @@
 """Optimisers, and the schedule of their learning rates."""
 
+from functools import partial
 from typing import NamedTuple
 
 from .adam import clipped_adam
@@ -12,4 +13,4 @@ class Choice(NamedTuple):
     pace: float  # its learning rate, as a multiple of the schedule's
 
 
-OPTIMISERS = {"soap": Choice(Soap, 2.0), "adam": Choice(clipped_adam, 1.0)}
+OPTIMISERS = {"soap": Choice(partial(Soap, beta1=0.8), 2.0), "adam": Choice(clipped_adam, 1.0)}

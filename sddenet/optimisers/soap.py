@@ -72,10 +72,10 @@ class Soap:
 
     repeatable = False
 
-    def __init__(self, engine: Engine) -> None:
+    def __init__(self, engine: Engine, beta1: float = 0.9) -> None:
         xp = engine.xp
         self._gradient, self._unit, self._move = (xp.zeros_like(engine.weights) for _ in range(3))
-        self._adam = Adam(xp, self._move, beta2=0.99, clip=True)
+        self._adam = Adam(xp, self._move, beta1=beta1, beta2=0.99, clip=True)
         self.xp, self.skipped, self._rate = xp, self._adam.skipped, 0.0
         self._weights, self._gradients, self._units, self._moves, self._means = (
             list(engine.plan.policy.layout.split(flat).values())

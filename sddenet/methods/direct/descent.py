@@ -314,7 +314,9 @@ class Descent:
         else:
             last = schedule.iterations is None and span.stop == schedule.ends[-1]
             effort = len(span) * self._batch_factor(span)
-            judgement = self.validation.judge_round(state.best, policy, effort, state.start_loss, self.search_state.hard, last)
+            judgement = self.validation.judge_round(
+                state.best, policy, effort, state.start_loss, self.search_state.hard, last
+            )
         state.levelled_off, state.flat = judgement.levelled_off, not self.stepper.optimiser.state()["square"].any()
         state.travel = sum(self._rate(iteration, span) for iteration in span)
         if not judgement.worse:

@@ -56,6 +56,7 @@ class SearchState:
     reach: Array | None = None  # how far each control is worth searching; None once the search has ended
     lesson: int | None = None  # the next, while the user's rule is being taught
     steps: int | None = None  # of the next stage, while the horizon grows
+    spare: Policy | None = None  # linear feedback, in case the network does no better by the end of that
     clipped: bool = False  # whether the bounds must be met by clipping
     rule_losses: Array | None = None  # of the user's rule, path by path
     losses: Sequence[float] = ()  # of the first round, and then of each rival
@@ -139,7 +140,8 @@ class Search:
         policy = over_steps(grown(self.workshop, replace(best, clock=0 * best.clock), steps), model)
         if steps < model.steps:
             return policy, replace(state, steps=next_steps(self.workshop.pilot, policy, steps))
-        return with_clock(policy, self.fresh(self.workshop).clock), replace(state, steps=None)
+        policy = with_clock(policy, self.fresh(self.workshop).clock)
+        return min(policy, state.spare or policy, key=self.workshop.loss), replace(state, steps=None, spare=None)
 
     def _whole_scouts(self, state: SearchState) -> Scouts:
         if self._scouts is None:

@@ -26,6 +26,7 @@ from sddenet.tracing.graph import Graph
 from .growth import FEWEST_STEPS, over_steps, tame_steps
 from .imitation import scaled_for
 from .search import SearchState, is_searchable
+from .stabilising import holds, stabilised
 from .tailoring import default_network
 from .workshop import Workshop
 
@@ -124,6 +125,11 @@ def opened(workshop: Workshop, fresh: Policy, start: Start, found: Footing) -> t
     control = found.tame_constant if start.constant is None else start.constant
     scales = np.maximum(scales, abs(control - found.tame_constant) / 2)
     policy = initialise_scaling(pilot, over_steps(fresh, pilot.model), control, scales, state.clipped)
-    if pilot.model.steps < model.steps:
-        state = replace(state, steps=pilot.model.steps)
-    return replace(over_steps(policy, model), clock=fresh.clock), scales, state
+    policy, steps = replace(over_steps(policy, model), clock=fresh.clock), pilot.model.steps
+    if steps == model.steps:
+        return policy, scales, state
+    with np.errstate(all="ignore"):
+        steady = stabilised(workshop, policy, steps) if is_searchable(fresh) else None
+    if steady and holds(workshop.pilot, steady, steps):
+        return steady, scales, state
+    return policy, scales, replace(state, steps=steps, spare=steady and replace(steady, problem=None))
