@@ -21,7 +21,7 @@ SHARP_ROUND, SHARPENING = 5, 15  # slopes narrow until this round ends, over the
 PEAK_RATE = 0.02
 # Another round is run if it promises this share of the spread of the paths' costs, times its effort over a short
 # round's. On a problem that has proved hard, whose gains come slowly, it is the square root of that.
-WORTHWHILE = 1.8e-4
+WORTHWHILE = 1.5e-4
 
 
 @dataclass(frozen=True)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import itertools
 from collections.abc import Callable
 from typing import Any
 
@@ -70,4 +71,6 @@ def geometric_history(
     factors = np.empty((len(t), paths))
     factors[0] = rng.uniform(*start, paths)
     factors[1:] = 1 + drift * h + volatility * h**0.5 * rng.standard_normal((len(t) - 1, paths))
-    return np.cumprod(factors, axis=0).T[:, :, None]
+    for earlier, row in itertools.pairwise(factors):  # far faster than np.cumprod along this axis
+        row *= earlier
+    return factors.T[:, :, None]

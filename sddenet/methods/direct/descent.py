@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -29,10 +29,11 @@ from sddenet.results.result import CurvePoint
 from sddenet.support.checks import Array
 from sddenet.support.errors import REMEDY, DivergenceError
 
-from .search import Move, Search, SearchState
+from .search import Move, Search, SearchState, is_searchable
 from .settings import Settings
 from .smoothing import Smoother, Softness
 from .starts import Start, footing, opened
+from .trimming import trimmed
 from .validation import Validation
 from .workshop import Workshop
 
@@ -228,18 +229,21 @@ class Descent:
         racing = self.search_state.reach is not None and self.state.reviewed >= self.schedule.rough_end
         return self.search_state.opening or (racing and not self.state.done)
 
-    def _move(self) -> None:
-        def move() -> Move:
+    def _make(self, move: Callable[[Policy, SearchState, Softness], Move]) -> None:
+        def made() -> Move:
             with np.errstate(all="ignore"):  # a search tries policies under which the paths overflow
-                made = self.search.move(self.state.best, self.search_state, self.softness)
-            return made._replace(policy=replace(made.policy, problem=None))
+                outcome = move(self.state.best, self.search_state, self.softness)
+            return outcome._replace(policy=replace(outcome.policy, problem=None))
 
+        self.state.best, self.search_state, self.softness = self.context.ranks.on_first(made)
+
+    def _move(self) -> None:
         with self._all_or_nothing():
             opening = self.search_state.opening
-            policy, self.search_state, self.softness = self.context.ranks.on_first(move)
-            self.state.best = self.state.good = policy
+            self._make(self.search.move)
+            self.state.good = self.state.best
             if opening and not self.search_state.opening:
-                self._open(policy)
+                self._open(self.state.best)
             elif not self.searching:
                 self._next_round()
 
@@ -329,6 +333,8 @@ class Descent:
         if not state.done:
             self._next_round()
         elif not policy.network.plain:
+            if state.setbacks and self.smoother.jumps and is_searchable(policy):
+                state.best = self.context.ranks.on_first(lambda: trimmed(self.workshop, state.best, self.dtype))
             held = held_at(state.best, state.constant)
             state.held = self.context.ranks.on_first(
                 lambda: self.workshop.is_worse(state.best, self.workshop.losses(held))
@@ -336,6 +342,8 @@ class Descent:
             state.best = held if state.held else state.best
 
     def _next_round(self) -> None:
+        if not self.search_state.compared:
+            self._make(self.search.calmed)
         best = self.state.best
         fixed = best.network.plain or best.network.slope_bound  # a bound goes by the scales
         self._check_precision(best)

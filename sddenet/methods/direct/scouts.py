@@ -18,6 +18,7 @@ from sddenet.methods.calibration import initialise_scaling
 from sddenet.methods.stepper import Stepper
 from sddenet.model.variants import variant
 from sddenet.optimisers.adam import clipped_adam
+from sddenet.optimisers.evolution import evolved
 from sddenet.policies.networks import MLP
 from sddenet.policies.policy import Policy, new_policy
 from sddenet.policies.scaling import OutputMap
@@ -30,8 +31,7 @@ from .imitation import observation_of
 from .workshop import Workshop
 
 KNOTS = 4, 12  # of a coarse and a fine curve
-CANDIDATES, ELITE, PATHS = 96, 16, 16  # of a generation
-LEARNING = 0.4  # how far a generation moves the deviations
+CANDIDATES, PATHS = 96, 16  # of a generation
 POLISH_ITERATIONS, POLISH_BATCH, POLISH_RATE = 80, 32, 0.04
 COMPARED_PATHS = 256
 RAYS, RAY_POINTS = 32, 8
@@ -86,21 +86,14 @@ class Scouts:
         return np.tile(row, self.model.m)
 
     def _evolved(self, orders: Orders, name: str) -> Array:
-        """The cross-entropy method. Deviations are taken about the old mean, so that they last while it moves."""
         mean, deviation = self._weights(0.0, 0.0, orders.push), self._weights(orders.feedback, orders.curve, 0.3)
         rng, sampler = self.workshop.rng(name), self.workshop.sampler(name, "float64")
-        shares = np.log(ELITE + 0.5) - np.log(np.arange(1, ELITE + 1))
-        shares /= shares.sum()
-        for generation in range(orders.generations):
-            candidates = mean + deviation * rng.standard_normal((CANDIDATES, len(mean)))
+
+        def losses_of(candidates: Array, generation: int) -> Array:
             scores = self.engine.scores_of_many(candidates, sampler, PATHS, generation)
-            with np.errstate(all="ignore"):  # NaN sorts last
-                elite = candidates[
-                    np.argsort((self.model.sign * scores.objective + scores.penalty).mean(axis=1))[:ELITE]
-                ]
-            deviation = np.sqrt((1 - LEARNING) * deviation**2 + LEARNING * shares @ (elite - mean) ** 2)
-            mean = shares @ elite
-        return mean
+            return np.asarray((self.model.sign * scores.objective + scores.penalty).mean(axis=1))
+
+        return evolved(losses_of, mean, deviation, rng, orders.generations, CANDIDATES)
 
     def _polished(self, scout: Array, name: str) -> Array:
         workshop, pilot = self.workshop, self.workshop.pilot

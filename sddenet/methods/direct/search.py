@@ -15,6 +15,7 @@ from typing import NamedTuple, cast
 import numpy as np
 
 from sddenet.evaluation.intervals import mean_and_error
+from sddenet.methods.calibration import initialise_scaling
 from sddenet.model.sampling import has_random_history
 from sddenet.optimisers.schedule import SHORT_ROUND
 from sddenet.policies.networks import Network
@@ -22,6 +23,7 @@ from sddenet.policies.policy import Policy, constant_policy, new_policy
 from sddenet.support.checks import Array
 from sddenet.tracing.graph import Graph
 
+from .feedback import compared, is_chaotic, with_feedback
 from .growth import grown, next_steps, over_steps, with_clock
 from .imitation import LESSONS, has_learned, scaled_for, taught
 from .scouts import Orders, Scouts
@@ -41,6 +43,7 @@ LATER_SCOUTS = Orders(curve=0.5, feedback=0.5, generations=50), Orders(curve=0.5
 LATER_HORIZONS = 2 / 3, 1 / 2, 1, 2 / 3, 1 / 2, 1 / 3  # shares of the steps that they cover
 FIRST_RIVALS, FEWEST_RIVALS, MOST_RIVALS = 2, 8, 14  # on rugged ground; the first come from the first scouts
 RIVAL_LESSONS, RIVAL_GROWTH = 2, 1.3
+RESTARTS, RESTART_LEGS = 3, (100, 150, 250)  # where there are jumps; without a race, there is one
 PROMISING = 0.02  # of the stake: a scout's lead that earns a race
 RIDGE = 0.03  # of the same: how far a blend of two scouts is worse than both
 MATCH = 0.01  # of the same: two starts this close agree
@@ -61,6 +64,7 @@ class SearchState:
     rule_losses: Array | None = None  # of the user's rule, path by path
     losses: Sequence[float] = ()  # of the first round, and then of each rival
     rivals: int | None = None  # that will run at least, once the scouts are back
+    compared: bool = True  # whether there is no more need to try the gradient without feedback
     hard: bool = False  # whether it found a race, jumps or a stiff penalty
 
     @property
@@ -238,21 +242,31 @@ class Search:
         wins = loss < min(state.losses) and state.losses[0] - loss > LEAD * _stake(loss, self.constant_loss)
         return rival if wins else best, replace(state, losses=(*state.losses, loss))
 
-    def _conclude(self, best: Policy, state: SearchState, softness: Softness) -> Move:
-        """Choose the gradient for the rest of the run.
+    def _restart(self, index: int, state: SearchState) -> Policy:
+        """From the best constant again, without feedback, whose noise may have led the first rounds astray."""
+        workshop = replace(with_feedback(self.workshop, False), name=f"restart {index}")
+        policy = initialise_scaling(workshop.pilot, self.fresh(workshop), self.constant, self.scales, state.clipped)
+        for iterations in RESTART_LEGS:
+            policy = workshop.trained(policy, iterations)
+        return policy
 
-        At the optimum the policy's reaction to the state adds nothing to the gradient's mean, and beside a jump,
-        where the policy is steep, it adds most of the noise. So it is left out, unless it clearly helps.
-        """
-        workshop = self.workshop
+    def _conclude(self, best: Policy, state: SearchState, softness: Softness) -> Move:
+        """Choose the gradient for the rest of the run."""
+        workshop, losses = self.workshop, state.losses
         if workshop.smoother.is_stiff(workshop.pilot, best):
             softness = replace(softness, hinge_widths=np.zeros(0))
         if workshop.smoother.jumps:
-            choices = (replace(workshop.softness, feedback=feedback) for feedback in (False, True))
-            without, full = (
-                replace(workshop, softness=choice, name="feedback").trained(best, SHORT_ROUND) for choice in choices
-            )
-            softness = replace(softness, feedback=workshop.is_worse(without, workshop.losses(full)))
-            best = full if softness.feedback else without
+            restarts = [self._restart(index, state) for index in range(RESTARTS if state.rivals else 1)]
+            best, feedback = compared(workshop, best, *restarts)
+            softness = replace(softness, feedback=feedback)
+            losses = (*losses, *map(workshop.loss, restarts))
         hard = bool(state.rivals) or bool(workshop.smoother.jumps) or softness.hinge_widths is not None
-        return Move(best, replace(state, hard=hard), softness)
+        return Move(best, replace(state, hard=hard, losses=losses, compared=bool(workshop.smoother.jumps)), softness)
+
+    def calmed(self, best: Policy, state: SearchState, softness: Softness) -> Move:
+        """Between later rounds: try going without feedback, once, if the policy has made its paths chaotic."""
+        workshop = replace(self.workshop, softness=softness)
+        if state.compared or not is_chaotic(workshop, best):
+            return Move(best, state, softness)
+        best, feedback = compared(workshop, best)
+        return Move(best, replace(state, hard=True, compared=True), replace(softness, feedback=feedback))
