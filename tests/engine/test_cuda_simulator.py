@@ -14,6 +14,7 @@ from sddenet.engine.cuda.simulator import Simulator
 from sddenet.kernels.language import primitives
 from sddenet.kernels.networks import lstm
 from sddenet.methods.direct import validation
+from sddenet.model import sampling
 
 pytestmark = pytest.mark.usefixtures("simulator")
 ROOMY = 2**17
@@ -139,6 +140,7 @@ def test_simulated_paths_match_the_cpu(monkeypatch):
 def test_a_run_trains_as_on_the_cpu_and_loads_there(monkeypatch, tmp_path):
     for name in "CURVE_PATHS", "ROUND_PATHS":
         monkeypatch.setattr(validation, name, 4)
+    monkeypatch.setattr(sampling, "EVEN_GROUP", 2)
     card(monkeypatch, threads=1)
     problem = sd.problems.Consumption(horizon=0.3, steps=3, delay=0.1)
     settings = {"iterations": 3, "batch_size": 2, "dtype": "float64", "test_paths": 4}
