@@ -143,7 +143,8 @@ def test_a_run_trains_as_on_the_cpu_and_loads_there(monkeypatch, tmp_path):
     monkeypatch.setattr(sampling, "EVEN_GROUP", 2)
     card(monkeypatch, threads=1)
     problem = sd.problems.Consumption(horizon=0.3, steps=3, delay=0.1)
-    settings = {"iterations": 3, "batch_size": 2, "dtype": "float64", "test_paths": 4}
+    # SOAP's first axes hang on rounding, as a few gradients leave most directions open.
+    settings = {"iterations": 3, "batch_size": 2, "dtype": "float64", "test_paths": 4, "optimiser": "adam"}
     trained = sd.train(problem, sd.LSTM(2), device="cuda", out=tmp_path / "run.h5", **settings)
     loaded = sd.load(tmp_path / "run.h5")
     assert sd.evaluate(problem, loaded.policy, paths=4, device="cpu").mean == pytest.approx(
