@@ -10,7 +10,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from sddenet.evaluation.long_runs import check_risk
-from sddenet.evaluation.settling import Probe, first_steps
+from sddenet.evaluation.settling import Probe, Window, first_steps
 from sddenet.methods.calibration import held_at
 from sddenet.methods.method import Context, restored
 from sddenet.methods.pilot import Pilot
@@ -25,7 +25,8 @@ from .settings import Settings
 from .starts import Start
 
 RESTARTS = 3
-WINDOW_PRECISION = 5e-3  # of the objective: a window that errs by less does not mislead the policy
+# Of the objective: a window that errs by less does not mislead the policy. It is cheaper to lengthen it early.
+EARLY_PRECISION, LATE_PRECISION = 0.01, 0.02
 FAR, SLIGHT_GAIN = 4, 0.01  # a long run, in windows; and a gain, as a share of the objective
 LONGEST_GROWTH = 16  # of the window, from one descent to the next
 HOPELESS = 30.0  # with breaches this many times their target, training starts again under as many times the penalty
@@ -43,7 +44,9 @@ UNMET = (
 class StageState:
     steps: int
     penalty: float  # of the descent
+    goes_on: bool = False  # whether the run began from a trained policy
     restarts: int = 0
+    previewed: bool = False  # whether the window was checked after this descent's rough rounds
     settled: bool | None = None  # whether the window is long enough, once that has been checked for the last time
 
 
@@ -75,7 +78,7 @@ class Stages:
         if model.finds_penalty:
             pilot = Pilot(model.over(steps), self.settings.seed, self.settings.risk, self.context.poll)
             penalty = self.context.ranks.on_first(lambda: first_penalty(pilot))
-        self._begin(StageState(steps, penalty), first, self.origin)
+        self._begin(StageState(steps, penalty, isinstance(first, Policy)), first, self.origin)
 
     def checkpoint(self) -> dict[str, Any]:
         return self.descent.checkpoint() | {"stage": vars(self.state), "price": self.price and vars(self.price)}
@@ -104,9 +107,11 @@ class Stages:
 
     def advance(self) -> bool:
         """Returns whether the curve has a new point. Work that is cut short leaves no trace."""
-        if not self.descent.state.done:
+        if self._previews:
+            self._preview_window()
+        elif not self.descent.state.done:
             return self.descent.advance()
-        if self._checks_window:
+        elif self._checks_window:
             self._check_window()
         elif self.price is not None:
             self._move_price(self.price)
@@ -115,6 +120,28 @@ class Stages:
     @property
     def _may_restart(self) -> bool:
         return self.state.restarts < RESTARTS and self.settings.schedule.iterations is None
+
+    def _restart(self, **changes: Any) -> None:
+        state, best = self.state, self.descent.state.best
+        changed = replace(state, restarts=state.restarts + 1, previewed=False, **changes)
+        self._begin(changed, best if state.goes_on else best.network, self.origin)
+
+    def _window(self, policy: Policy, precision: float) -> Window:
+        model, steps = self.descent.model, self.state.steps
+        return self.context.ranks.on_first(lambda: self.probe.window(model, policy, steps, precision, LONGEST_GROWTH))
+
+    @property
+    def _previews(self) -> bool:
+        due = self._checks_window and self._may_restart and not self.state.previewed
+        return due and self.descent.state.reviewed >= self.settings.schedule.rough_end
+
+    def _preview_window(self) -> None:
+        """Under a rough policy, so paths that never settle say nothing yet."""
+        steps, settled = self._window(self.descent.state.best, EARLY_PRECISION)
+        if settled and self.state.steps < steps <= LONGEST_RUN // FAR:
+            self._restart(steps=steps)
+        else:
+            self.state = replace(self.state, previewed=True)
 
     def _gains_from_the_ends(self, best: Policy) -> bool:
         """Whether it only matches the best constant in its window, and does worse than that in a long run."""
@@ -127,12 +154,10 @@ class Stages:
         state, descent, best = self.state, self.descent, self.descent.state.best
         if self.context.ranks.on_first(lambda: self._gains_from_the_ends(best)):
             descent.state.best, descent.state.held = (best := held_at(best, descent.state.constant)), True
-        steps, settled = self.context.ranks.on_first(
-            lambda: self.probe.window(descent.model, best, state.steps, WINDOW_PRECISION, LONGEST_GROWTH)
-        )
+        steps, settled = self._window(best, LATE_PRECISION)
         steps = steps if settled else 2 * state.steps  # the policy may be at fault, and not the window
         if steps > state.steps and self._may_restart and FAR * steps <= LONGEST_RUN:
-            self._begin(replace(state, steps=steps, restarts=state.restarts + 1), best.network, self.origin)
+            self._restart(steps=steps)
         else:
             self.state = replace(state, settled=steps == state.steps)
 
@@ -140,8 +165,7 @@ class Stages:
         descent, state = self.descent, self.state
         pricing = Pricing(replace(descent.workshop, softness=descent.softness, name="pricing"), descent.dtype)
         if not price.legs and price.excess > math.log(HOPELESS) and self._may_restart:
-            raised = replace(state, penalty=state.penalty * HOPELESS, restarts=state.restarts + 1)
-            self._begin(raised, descent.state.best.network, self.origin)
+            self._restart(penalty=state.penalty * HOPELESS)
             return
         best = replace(descent.state.best, problem=None)
         descent.state.best, self.price = self.context.ranks.on_first(lambda: pricing.move(best, price))
