@@ -30,8 +30,8 @@ def refresh_interval(shapes: Iterable[tuple[int, ...]]) -> int:
 class _Side:
     """The principal axes of one side of a matrix's gradients. Matrices come with that side first."""
 
-    def __init__(self, engine: Engine, size: int) -> None:
-        self.engine = engine
+    def __init__(self, engine: Engine, size: int, ridge: float) -> None:
+        self.engine, self.ridge = engine, ridge
         self.covariance, self.axes = (
             engine.xp.zeros((size, size), engine.dtype),
             engine.xp.eye(size, dtype=engine.dtype),
@@ -42,14 +42,16 @@ class _Side:
         self.covariance += gradient @ gradient.T
 
     def turn(self) -> None:
-        self.axes[...] = self.engine.xp.asarray(np.linalg.eigh(self.engine.to_host(self.covariance))[1])
+        covariance = self.engine.to_host(self.covariance)
+        covariance += np.diag(self.ridge * covariance.trace() * np.linspace(0, 1, len(covariance)))
+        self.axes[...] = self.engine.xp.asarray(np.linalg.eigh(covariance)[1])
 
 
 class _Layer:
     """A matrix's sides. One that is too long, or has one entry, keeps the plain axes."""
 
-    def __init__(self, engine: Engine, shape: tuple[int, int]) -> None:
-        self.left, self.right = (_Side(engine, size) if 1 < size <= LONGEST_SIDE else None for size in shape)
+    def __init__(self, engine: Engine, shape: tuple[int, int], ridge: float) -> None:
+        self.left, self.right = (_Side(engine, size, ridge) if 1 < size <= LONGEST_SIDE else None for size in shape)
         self.sides = [side for side in (self.left, self.right) if side]
 
     def observe(self, gradient: Any) -> None:
@@ -68,20 +70,23 @@ class _Layer:
 
 
 class Soap:
-    """An `Optimiser`. Its inner Adam works on the latest move alone, in the rotated axes."""
+    """An `Optimiser`. Its inner Adam works on the latest move alone, in the rotated axes.
+
+    `damping` is a share of the gradient's size. Without it, rounding picks the axes that no gradient has yet shown.
+    """
 
     repeatable = False
 
-    def __init__(self, engine: Engine, beta1: float = 0.9) -> None:
+    def __init__(self, engine: Engine, beta1: float = 0.9, damping: float = 0.0) -> None:
         xp = engine.xp
         self._gradient, self._unit, self._move = (xp.zeros_like(engine.weights) for _ in range(3))
-        self._adam = Adam(xp, self._move, beta1=beta1, beta2=0.99, clip=True)
+        self._adam = Adam(xp, self._move, beta1=beta1, beta2=0.99, epsilon=max(damping, 1e-8), clip=True)
         self.xp, self.skipped, self._rate = xp, self._adam.skipped, 0.0
         self._weights, self._gradients, self._units, self._moves, self._means = (
             list(engine.plan.policy.layout.split(flat).values())
             for flat in (engine.weights, self._gradient, self._unit, self._move, self._adam.mean)
         )
-        self._layers = [_Layer(engine, move.shape) for move in self._moves]
+        self._layers = [_Layer(engine, move.shape, damping) for move in self._moves]
         self._refresh = refresh_interval(move.shape for move in self._moves)
 
     def prepare(self, rate: float) -> None:

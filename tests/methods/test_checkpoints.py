@@ -139,7 +139,7 @@ def test_an_interrupt_without_a_file_keeps_what_was_learned(out, monkeypatch):
 
 def test_an_interrupt_in_mid_update_is_not_saved(out, monkeypatch):
     def torn(self, iteration, rate):
-        self.optimiser.mean += 1
+        self.optimiser.state()["mean"][...] += 1
         raise KeyboardInterrupt
 
     with monkeypatch.context() as patch, pytest.warns(RuntimeWarning, match="Stopped"):

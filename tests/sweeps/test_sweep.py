@@ -119,7 +119,7 @@ def test_a_sweep_in_which_every_run_diverges_fails():
         ("--grid target=1,1.0", "twice"),
         ("--grid target=,", "no values"),
         ("--grid target", "NAME=VALUE"),
-        ("--grid steps=4,5", "At steps=5"),
+        ("--grid steps=4,0", "At steps=0"),
         ("--policy mlp --grid policy.window=0.5,0.3", "At policy.window=0.3"),
         ("--grid policy.kind=mlp,lstm --window 0.5", "Unknown lstm setting 'window'"),
         ("--grid train.batch_size=8,0", "At train.batch_size=0"),

@@ -64,6 +64,7 @@ class DescentState:
     flat: bool = False  # whether the last round's gradients were all zero
     travel: float = math.inf  # the sum of its learning rates
     optimiser: str = "adam"
+    even: bool = False  # whether the noise is, which it was not in format 1
     held: bool = False  # whether the best constant took the trained policy's place
 
 
@@ -115,7 +116,8 @@ class Descent:
         scales = found.scales
         if untrained:
             policy, scales, self.search_state = opened(self.workshop, policy, self.given, found)
-        self.state = DescentState(policy, policy, found.constant, scales, optimiser=self.settings.optimiser)
+        optimiser, even = self.settings.optimiser, self.settings.preset is None
+        self.state = DescentState(policy, policy, found.constant, scales, optimiser=optimiser, even=even)
         self._open(policy)
 
     def _open(self, policy: Policy) -> None:
@@ -151,7 +153,7 @@ class Descent:
         """For the round of that iteration. The paper has textbook Adam, and independent paths."""
         settings, context, paper = self.settings, self.context, self.settings.preset is not None
         batch = math.ceil(settings.batch_size * self._batch_factor(self.schedule.round_at(iteration)))
-        sampler = Sampler(self.model, settings.seed, "train", self.dtype, paired=not paper, even=not paper)
+        sampler = Sampler(self.model, settings.seed, "train", self.dtype, paired=not paper, even=self.state.even)
         new_optimiser = textbook_adam if paper else OPTIMISERS[self.state.optimiser].new
         return Stepper(
             self.smoother.smoothed(self.model, self.softness), sampler, policy, context.device, batch, new_optimiser,
@@ -265,7 +267,7 @@ class Descent:
         finite = 2 * skipped <= min(interval, state.iteration)
         scores = self.validation.curve.run(self.stepper.engine)
         point = self.validation.point(state.iteration, scores)
-        if state.optimiser != "adam" and (not finite or self._is_wild(point)):
+        if finite and going_on and state.optimiser != "adam" and self._is_wild(point):
             state.optimiser = "adam"
             self._begin(state.best)
         elif finite:
@@ -276,7 +278,7 @@ class Descent:
                 self._revive()
                 self._narrow_slopes()
         elif going_on and state.retreats < RETREATS and self.settings.preset is None:
-            state.retreats += 1
+            state.retreats, state.optimiser = state.retreats + 1, "adam"
             self._begin(state.good)
         else:
             raise DivergenceError(

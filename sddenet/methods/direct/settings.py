@@ -61,7 +61,8 @@ def resolve(problem: Problem, policy: Any, asked: dict[str, Any]) -> tuple[Netwo
     network = start if isinstance(start, Network) else start.network
     schedule = Schedule(iterations, rate or PEAK_RATE)
     test_paths = asked["test_paths"]
-    optimiser = checks.choice("optimiser", given("optimiser", "adam" if preset else "soap"), OPTIMISERS)
+    usual = "adam" if preset or network.slope_bound else "soap"  # keeping to a bound would undo SOAP's steps
+    optimiser = checks.choice("optimiser", given("optimiser", usual), OPTIMISERS)
     if preset:
         if optimiser != "adam":
             raise ValueError(f"The preset trains with Adam, as the paper does. Leave out optimiser={optimiser!r}.")

@@ -18,6 +18,7 @@ from .search import FEWEST_RIVALS, agreed
 LEAST_TRAVEL = 0.25  # that the last round's rates must let a weight move, for a lack of gain to mean anything
 EXPLOSION = 1e3  # the growth of the state's distance from its start over the second half of the horizon
 TAIL_SHARE = 0.02  # of the loss, that the worst path in a thousand adds
+NUDGE = 0.01  # of a control's scale
 STUCK = 0.1  # of the objective: a penalty this large on most paths
 
 START = "Give a rule that roughly works as `start`"
@@ -56,6 +57,16 @@ def _tail_decides(losses: Array) -> bool:
     return bool(excess > TAIL_SHARE * abs(losses.mean()))
 
 
+def _is_a_dip(descent: Descent) -> bool:
+    """Whether every small change of the best constant makes it worse, so that no gradient is to be expected."""
+    pilot, constant = descent.pilot, descent.state.constant
+    steps = NUDGE * np.diag(np.broadcast_to(descent.state.scales, len(constant)))
+    tried = np.clip(constant + np.vstack([steps, -steps]), pilot.model.low, pilot.model.high)
+    with np.errstate(all="ignore"):
+        level, *others = pilot.rough_losses(np.vstack([constant, tried[(tried != constant).any(axis=1)]]))
+    return all(other > level for other in others)
+
+
 def doubts(result: Result, descent: Descent, losses: Array) -> list[str]:
     """Reasons to doubt that the policy is near the best, whatever its last round gained. `losses` are the test's."""
     state, test = descent.state, cast(Estimate, result.test)
@@ -63,7 +74,7 @@ def doubts(result: Result, descent: Descent, losses: Array) -> list[str]:
     rule_losses = descent.search_state.rule_losses
     found = {
         EXPLODING: _explodes(result.samples["x"]),
-        UNMOVED: state.flat,
+        UNMOVED: state.flat and not _is_a_dip(descent),
         BELOW_RULE: rule_losses is not None and descent.workshop.is_worse(state.best, rule_losses),
         ROLLED_BACK: state.setbacks > SETBACKS,
         PENALISED: test.violations > 0.5 and test.penalty > STUCK * abs(test.mean),
