@@ -63,4 +63,4 @@ def estimate_from_one_path(
         scorers = (Scorer(model, scorer.sampler, 1, scorer.device) for model in models)
         return Scores.joined(stretch.scores(for_length(stretch.model, one)) for stretch in scorers)
 
-    return replace(scorer.estimate(scores(policy), other and scores(other)), paths=1)
+    return replace(scorer.estimate(scores(policy), None if other is None else scores(other)), paths=1)

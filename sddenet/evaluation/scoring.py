@@ -115,7 +115,7 @@ def _long_run(
         probe = probe._replace(history=_sampler(whole, None, 1, 0, "float64", history, noise)[0].draws(0, 1).history)
     settled = ranks.on_first(lambda: probe.settled_steps(model, policies))
     if steps is None:
-        return model.over(settled), None
+        return model.over(max(settled, model.steps)), None
     counted = long_runs.counted_steps(settled, steps)
     return model.over(steps, counted), counted
 

@@ -22,8 +22,8 @@ from .intervals import mean_and_error
 FEWEST_STEPS = 48
 REACHES = 9  # a window spans this many of the longest delay, so that its run-in spans three
 FADED, FADING_STEPS = 12.0, 256  # discount × time that a first window covers, if that takes no more steps than these
-GROWTH = 1024  # times its first length, beyond which a problem is taken not to settle
-PROBE_STEPS, FEWEST_PATHS, MOST_PATHS = 2**19, 256, 4096  # a probe's steps over all its paths, and its paths
+FIRST_PROBE, LONGEST_PROBE = 2**10, 2**15  # steps; a problem that has not settled by the second is taken not to
+PROBE_STEPS, FEWEST_PATHS, MOST_PATHS = 2**19, 64, 4096  # a probe's steps over all its paths, and its paths
 SIGNIFICANT = 3.0  # standard errors
 PRECISION = 5e-4  # of an estimate: a smaller change with the length does not matter
 UNSETTLED = (
@@ -71,11 +71,9 @@ class Probe(NamedTuple):
             change, error = mean_and_error(after - before, sampler.paired)
         return not abs(change) > max(SIGNIFICANT * error, precision * abs(after.mean()))
 
-    def window(
-        self, model: Model, policy: Policy | Rule, steps: int, precision: float = PRECISION, growth: int = GROWTH
-    ) -> Window:
+    def window(self, model: Model, policy: Policy | Rule, steps: int, longest: int, precision: float) -> Window:
         """From `steps` on, the first length that agrees with twice itself."""
-        longest = min(growth * steps, LONGEST_RUN // 2 + 1)
+        longest = min(longest, LONGEST_RUN // 2 + 1)
         while steps < longest:
             if self.is_enough(model, policy, steps, precision):
                 return Window(steps, True)
@@ -87,9 +85,10 @@ class Probe(NamedTuple):
 
         It is twice the one that passed, since an estimate has more paths than a probe, and would see a smaller bias.
         """
-        steps = min(first_steps(model), LONGEST_RUN // 2)
+        steps = first_steps(model.over(min(model.steps, FIRST_PROBE)))
+        longest = max(LONGEST_PROBE, 2 * model.steps, 4 * steps)
         for policy in policies:
-            steps, settled = self.window(model, policy, steps)
+            steps, settled = self.window(model, policy, steps, longest, PRECISION)
             if not settled:
                 warnings.warn(UNSETTLED.format(model.name, steps), RuntimeWarning, stacklevel=4)
                 return steps

@@ -8,7 +8,7 @@ from __future__ import annotations
 import functools
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 
@@ -86,7 +86,8 @@ def _crossed(comparison: Node, components: Array) -> Any:
 def _sharp(comparison: Node, components: Array) -> Node:
     """A copy in which these components are no jumps."""
     copy = replace(comparison, args=tuple(arg if arg.op == "constant" else detached(arg) for arg in comparison.args))
-    return copy if components.all() else np.where(components, as_traced(copy), as_traced(comparison)).node  # type: ignore[attr-defined]
+    mixed: Any = np.where(components, as_traced(copy), as_traced(comparison))
+    return copy if components.all() else cast(Node, mixed.node)
 
 
 def with_shared_boundaries(outputs: StepOutputs, stop: Node, steps: int) -> StepOutputs:
@@ -95,7 +96,8 @@ def with_shared_boundaries(outputs: StepOutputs, stop: Node, steps: int) -> Step
     Given a slope each, they would pull against each other on the two sides, of which the paths see mostly one.
     """
     comparisons = [node for node in nodes_of(outputs) if node.op in SIDES]
-    margins, groups = _probed_margins(comparisons, steps), []
+    margins = _probed_margins(comparisons, steps)
+    groups: list[tuple[Node, int, dict[Node, Array]]] = []  # a component of the stop, and those that share its boundary
     shared = {node: np.zeros(node.size, bool) for node in comparisons}
     for node in filter(shared.__contains__, ordered([stop])):
         for i in range(node.size):

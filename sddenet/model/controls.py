@@ -92,7 +92,9 @@ def applied(parts: Sequence[ControlSet], bounds: MovingBounds | None) -> Applied
         part.project(request[span], room and Room(*(side[span] for side in room)))
         for part, span in zip(parts, _spans(parts), strict=True)
     ]
-    controls = [one.control if one.empty is None else np.where(one.empty, np.nan, one.control) for one in projected]
+    controls: list[Any] = [
+        one.control if one.empty is None else np.where(one.empty, np.nan, one.control) for one in projected
+    ]
     choices = [
         (one.lead >= 0, join([*controls[:i], one.runner_up, *controls[i + 1 :]]))
         for i, one in enumerate(projected)

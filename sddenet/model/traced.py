@@ -200,7 +200,8 @@ class Model:
 
     def _assemble(self, points: list[trials.Trial]) -> None:
         if self.bounds is not None or not controls.is_box(self.control_set):
-            moving = self.bounds and controls.measured(self.bounds, [one for one in points if one.k == 0])
+            starts = [one for one in points if one.k == 0]
+            moving = controls.measured(self.bounds, starts) if self.bounds else None
             self.stated = self.stated._replace(control=controls.applied(self.control_set, moving))
         self._compose(counts_paths=False)
 

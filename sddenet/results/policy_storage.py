@@ -50,10 +50,11 @@ def read_policy(group: h5py.Group, kinds: dict[str, Any] = NETWORKS) -> Policy:
     network, weights = network_from(hdf5.get_json(group, "network"), kinds), hdf5.get_arrays(group["weights"])
     inputs = Standardiser(arrays["centre"], arrays["spread"])
     outputs = OutputMap(**{name: arrays[name] for name in _CONTROL_ARRAYS})
+    flags: dict[str, Any] = {name: bool(facts.get(name)) for name in _POLICY_FLAGS}
     policy = Policy(
         network=network, terms=terms, weights=weights, inputs=inputs, outputs=outputs, clock=arrays["clock"],
         past_controls=arrays["past_controls"], **{name: facts[name] for name in _POLICY_SIZES},
-        control_set=parts, **{name: bool(facts.get(name)) for name in _POLICY_FLAGS},
+        control_set=parts, **flags,
     )  # fmt: skip
     # Kernels trust these sizes, so a file's word is not taken for them.
     fits = all(arrays[name].shape[-1] == policy.control_dim for name in ("past_controls", *_CONTROL_ARRAYS))

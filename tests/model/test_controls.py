@@ -3,6 +3,7 @@
 import h5py
 import numpy as np
 import pytest
+from cuda_cases import SIMULATED, mismatch
 from helpers import make, random_policy
 from numpy.testing import assert_allclose, assert_array_equal
 
@@ -153,6 +154,15 @@ def test_the_slope_of_a_choice_is_that_of_the_expected_cost():
     gradient = engine.gradient(Sampler(model, 0, "test", "float64"), range(200_000)).gradient / 200_000
     density = np.exp(-(np.array([-1.5, 1.0]) ** 2) / 2) / np.sqrt(2 * np.pi)
     assert policy.layout.output_column(gradient, policy.layout.one)[0] == pytest.approx(density @ [-3, 4], rel=0.04)
+
+
+@pytest.mark.slow
+def test_the_cuda_build_agrees_with_the_cpu_with_every_member_at_once(simulator):
+    problem = make(
+        Mixed, steps=3, horizon=0.6, discount=0.2, sensor_noise=0.1,
+        stop=lambda t, x, u: (x[0] > 0.3) | (u[5] == 1) & (t > 0.3), terminal=lambda x: x[0] * (x[0] > 0.3),
+    )  # fmt: skip
+    assert mismatch(problem, sd.GRU(2), None, SIMULATED, 3) < 1e-12
 
 
 def test_a_policy_is_refused_where_its_requests_would_be_applied_as_they_are():

@@ -128,7 +128,9 @@ class Stages:
 
     def _window(self, policy: Policy, precision: float) -> Window:
         model, steps = self.descent.model, self.state.steps
-        return self.context.ranks.on_first(lambda: self.probe.window(model, policy, steps, precision, LONGEST_GROWTH))
+        return self.context.ranks.on_first(
+            lambda: self.probe.window(model, policy, steps, LONGEST_GROWTH * steps, precision)
+        )
 
     @property
     def _previews(self) -> bool:
@@ -174,7 +176,8 @@ class Stages:
         """The model to test on: with no penalty but its own, and if it is stationary, for as long as it must run."""
         if not self.model.stationary:
             return self.model
-        return self.model.over(self.context.ranks.on_first(lambda: self.probe.settled_steps(self.model, [policy])))
+        steps = self.context.ranks.on_first(lambda: self.probe.settled_steps(self.model, [policy]))
+        return self.model.over(max(steps, self.model.steps))
 
     def conclude(self, result: Result) -> None:
         """Add what was found to a tested result."""
