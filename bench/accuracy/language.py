@@ -211,7 +211,7 @@ def _run(name: str, seed: int) -> report.Row:
     used, test = time.process_time() - began, score(problem, result, seed)
     gap, met = _gap(problem, test.mean), True
     if chance := getattr(problem, "chance", None):  # within three standard errors of the run's own test
-        met = test.violations <= chance + 3 * math.sqrt(chance / result.settings["test_paths"])
+        met = test.violations <= chance + 3 * math.sqrt(chance / result.test.paths)
     run = {"problem": name, "seed": seed, "value": test.mean, "gap": gap, "violations": test.violations}
     met = met and gap <= _gap(problem, ANSWERS[type(problem)].target)
     report.progress(", ".join(f"{key} {item:.6g}" for key, item in run.items() if key != "problem") + f": {name}")
