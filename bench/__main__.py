@@ -12,7 +12,6 @@ import click
 
 from sddenet.engine.device import DTYPES, core_count
 from sddenet.kernels.targets.cpu.simd import host_simd
-from sddenet.problems import BUILT_IN
 
 from .accuracy import hybrid, language, pdes
 from .accuracy import training as accuracy
@@ -94,9 +93,14 @@ def scaling_command(**options: Any) -> None:
 
 @main.command("accuracy")
 @device_option
-@_several("--problem", "problems", list(BUILT_IN))
+@_several("--problem", "problems", list(accuracy.JOBS))
 @click.option("--seeds", type=COUNT, default=5)
 @click.option("--preset", type=click.Choice(["paper"]), help="Time the paper's recipe in place of the default one.")
+@click.option(
+    "--against",
+    type=click.Path(exists=True, file_okay=False, resolve_path=True, path_type=Path),
+    help="A checkout of another release, to time in turn with this one.",
+)
 @_out("accuracy")
 def accuracy_command(**options: Any) -> None:
     """Time the whole training command, and measure its gap."""

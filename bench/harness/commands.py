@@ -18,10 +18,11 @@ class Finished(NamedTuple):
     output: str
 
 
-def sddenet(*arguments: object, cache: Path | None = None) -> Finished:
+def sddenet(*arguments: object, cache: Path | None = None, checkout: Path | None = None) -> Finished:
+    """`checkout` is the source of another release, to run in place of this one."""
     command = [sys.executable, "-m", "sddenet.cli.main", *map(str, arguments)]
     environment, started = {**os.environ, **({"SDDENET_CACHE": str(cache)} if cache else {})}, time.perf_counter()
-    done = subprocess.run(command, capture_output=True, text=True, env=environment, check=False)
+    done = subprocess.run(command, capture_output=True, text=True, env=environment, check=False, cwd=checkout)
     seconds = time.perf_counter() - started
     if done.returncode:
         raise RuntimeError(f"`sddenet {' '.join(command[3:])}` failed:\n{done.stderr}")
