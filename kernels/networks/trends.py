@@ -6,7 +6,7 @@ They lie between the cell's output and its memory, as one copy of the inputs for
 from sddenet.kernels.language.primitives import Rows, features, inline, like, sync
 from sddenet.kernels.layout import Tile
 
-PACE = 0.75  # of the clock, which keeps the mean square of its first powers near one
+PACE = 0.68  # of the clock. Its higher powers fade below this, and above it they upset the first and last steps
 
 
 @inline

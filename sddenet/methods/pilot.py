@@ -74,8 +74,8 @@ class Pilot:
             self.engine.set_risk(self.risk.kind, self.risk.slope, level)
         return self._biases(self.engine.gradient(self.sampler, range(self.paths)).gradient) / self.paths
 
-    def record(self, policy: Policy | Rule | Graph) -> Recording:
-        return self._engine(policy).record(self.sampler, range(min(self.paths, RECORDED_PATHS)))
+    def record(self, policy: Policy | Rule | Graph, fewest: int = 0) -> Recording:
+        return self._engine(policy).record(self.sampler, range(max(min(self.paths, RECORDED_PATHS), fewest)))
 
     def leaves(self, policy: Policy | Graph) -> Callable[[int, Node], Array]:
         return self._engine(policy).leaves(self.sampler, range(self.paths))

@@ -24,6 +24,7 @@ from sddenet.model.traced import Model
 from sddenet.optimisers import OPTIMISERS
 from sddenet.optimisers.adam import textbook_adam
 from sddenet.policies.networks import Network
+from sddenet.policies.networks.base import FEWEST_UNITS
 from sddenet.policies.policy import Policy, new_policy
 from sddenet.results.result import CurvePoint
 from sddenet.support.checks import Array
@@ -111,14 +112,24 @@ class Descent:
             policy = new_policy(model, policy, has_random_history(model), generator(self.settings.seed, "weights"))
         # Before the pilots, refuse a policy that does not fit the problem or the memory.
         new_engine(model, policy, self.context.device, self.settings.dtype, self.settings.batch_size, training=True)
-        untrained = isinstance(first, Network) and not first.plain
+        untrained, units = isinstance(first, Network) and not first.plain, None
+        if isinstance(first, Network) and self._starts_narrow(first, policy):
+            narrow, units = replace(policy.network, hidden=FEWEST_UNITS), policy.network.hidden
+            policy = new_policy(model, narrow, has_random_history(model), generator(self.settings.seed, "weights"))
         found = footing(self.workshop, may_grow=not policy.network.plain)
         scales = found.scales
         if untrained:
             policy, scales, self.search_state = opened(self.workshop, policy, self.given, found)
+            self.search_state = replace(self.search_state, units=units)
         optimiser, even = self.settings.optimiser, self.settings.preset is None
         self.state = DescentState(policy, policy, found.constant, scales, optimiser=optimiser, even=even)
         self._open(policy)
+
+    def _starts_narrow(self, asked: Network, policy: Policy) -> bool:
+        """Only if its width was left open, and the search will come."""
+        wide = policy.network.family == "recurrent" and policy.network.hidden > FEWEST_UNITS
+        searches = self.schedule.iterations is None and is_searchable(policy)
+        return wide and searches and asked.hidden is None and all(part is None for part in self.given)
 
     def _open(self, policy: Policy) -> None:
         """Make this the policy at iteration 0."""
@@ -344,8 +355,8 @@ class Descent:
             state.best = held if state.held else state.best
 
     def _next_round(self) -> None:
-        if not self.search_state.compared:
-            self._make(self.search.calmed)
+        if self.state.iteration >= self.schedule.rough_end and self.search_state.adapts:
+            self._make(self.search.adapt)
         best = self.state.best
         fixed = best.network.plain or best.network.slope_bound  # a bound goes by the scales
         self._check_precision(best)

@@ -28,6 +28,7 @@ from .growth import grown, next_steps, over_steps, with_clock
 from .imitation import LESSONS, has_learned, scaled_for, taught
 from .scouts import Orders, Scouts
 from .smoothing import Softness
+from .widening import is_linear, widened
 from .workshop import Workshop
 
 log = logging.getLogger("sddenet")
@@ -60,6 +61,7 @@ class SearchState:
     lesson: int | None = None  # the next, while the user's rule is being taught
     steps: int | None = None  # of the next stage, while the horizon grows
     spare: Policy | None = None  # linear feedback, in case the network does no better by the end of that
+    units: int | None = None  # that the network may still be widened to
     clipped: bool = False  # whether the bounds must be met by clipping
     rule_losses: Array | None = None  # of the user's rule, path by path
     losses: Sequence[float] = ()  # of the first round, and then of each rival
@@ -70,6 +72,10 @@ class SearchState:
     @property
     def opening(self) -> bool:
         return self.lesson is not None or self.steps is not None
+
+    @property
+    def adapts(self) -> bool:
+        return self.units is not None or not self.compared
 
     @property
     def stage(self) -> str:
@@ -118,7 +124,7 @@ class Search:
         return self.workshop.loss(constant_policy(self.workshop.model, self.constant))
 
     def move(self, best: Policy, state: SearchState, softness: Softness) -> Move:
-        self.workshop = replace(self.workshop, softness=softness)
+        self.workshop, self.network = replace(self.workshop, softness=softness), best.network
         if state.lesson is not None:
             return Move(*self._learn(best, state, state.lesson), softness)
         if state.steps is not None:
@@ -263,9 +269,12 @@ class Search:
         hard = bool(state.rivals) or bool(workshop.smoother.jumps) or softness.hinge_widths is not None
         return Move(best, replace(state, hard=hard, losses=losses, compared=bool(workshop.smoother.jumps)), softness)
 
-    def calmed(self, best: Policy, state: SearchState, softness: Softness) -> Move:
-        """Between later rounds: try going without feedback, once, if the policy has made its paths chaotic."""
+    def adapt(self, best: Policy, state: SearchState, softness: Softness) -> Move:
+        """Between rounds: widen a network that is not linear, and try without feedback if its paths are chaotic."""
         workshop = replace(self.workshop, softness=softness)
+        if state.units is not None and not is_linear(workshop.pilot, best):
+            self.network = replace(best.network, hidden=state.units)
+            best, state = widened(best, self.fresh(workshop)), replace(state, units=None)
         if state.compared or not is_chaotic(workshop, best):
             return Move(best, state, softness)
         best, feedback = compared(workshop, best)

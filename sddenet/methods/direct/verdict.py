@@ -8,6 +8,7 @@ from typing import cast
 import numpy as np
 
 from sddenet.evaluation.estimates import Estimate
+from sddenet.model.controls import has_choice
 from sddenet.results.result import Result
 from sddenet.support.checks import Array
 
@@ -79,7 +80,7 @@ def doubts(result: Result, descent: Descent, losses: Array) -> list[str]:
         ROLLED_BACK: state.setbacks > SETBACKS,
         PENALISED: test.violations > 0.5 and test.penalty > STUCK * abs(test.mean),
         DISAGREE: rugged and not agreed(descent.search_state.losses, descent.search.constant_loss),
-        EQUALITY: bool(descent.smoother.equalities),
+        EQUALITY: bool(descent.smoother.equalities) and not has_choice(descent.model.control_set),
         TAIL: math.isnan(test.stderr) and _tail_decides(losses),
         SLOW: state.levelled_off is True and state.travel < LEAST_TRAVEL,
         NOISY: state.levelled_off is None,

@@ -14,6 +14,7 @@ from sddenet.support.checks import Array
 from .layout import Cell, Layout, Matrix
 
 INPUTS = ("observed", "state", "noise")
+FEWEST_UNITS = 16  # by default
 OUTPUTS = ("smooth", "relu")
 
 
@@ -102,4 +103,4 @@ class Network:
 
 def default_units(model: Model) -> int:
     """16, and 16 more for every 16 states and controls beyond 4."""
-    return 16 * math.ceil((model.n + model.m + 12) / 16)
+    return FEWEST_UNITS * math.ceil((model.n + model.m + 12) / 16)

@@ -12,10 +12,11 @@ from sddenet.model.traced import Model
 from sddenet.support import checks, limits
 from sddenet.support.checks import Array
 
-from .base import Network, default_units
+from .base import FEWEST_UNITS, Network, default_units
 from .layout import Cell, Matrix
 
-TREND, TREND_ROWS = 4, 256  # the default degree, which is lowered until its rows fit
+LOW_TREND, HIGH_TREND = 3, 6  # the default degrees for a small problem and for others
+TREND_ROWS = 384  # the default is lowered until it needs no more
 Stepped = tuple[Array, Array, Array]
 
 
@@ -38,7 +39,7 @@ class Recurrent(Network):
         if self.warmup is not None:
             checks.number("warmup", self.warmup, 0)
         if self.trend is not None:
-            object.__setattr__(self, "trend", checks.whole("trend", self.trend, 0, 2 * TREND))
+            object.__setattr__(self, "trend", checks.whole("trend", self.trend, 0, HIGH_TREND))
 
     def resolved(self, model: Model, own_terms: bool, random_history: bool) -> tuple[Network, int]:
         if self.warmup is not None:
@@ -50,8 +51,7 @@ class Recurrent(Network):
         trend, units = self.trend, self.hidden or default_units(model)
         if trend is None and not (self.hidden or self.plain or model.stationary):
             observed = model.observe.size if model.observe else sum(map(model.term_size, model.terms))
-            trend = min(TREND, TREND_ROWS // (observed + 2))
-            units = max(units - 16 * (trend == TREND), 16)  # as the gains carry much of the load
+            trend = min(LOW_TREND if units == FEWEST_UNITS else HIGH_TREND, TREND_ROWS // (observed + 2))
         return replace(self, hidden=units, warmup=warm * model.h, trend=trend or 0), warm
 
     def _cell(self, inputs: int) -> Cell:
