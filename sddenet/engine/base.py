@@ -6,6 +6,7 @@ import functools
 import importlib
 import inspect
 from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import Executor
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -85,6 +86,7 @@ class Engine:
     weights: Any  # flat, in the order of the policy's layers; change them in place
     reals: Any
     prefetch: Prefetch | None = None  # of random inputs, if not the calling thread
+    spare: Executor | None = None  # a thread that may draw them a block ahead, without that
 
     def __init__(self, plan: Plan, device: Device, training: bool) -> None:
         self.plan, self.device, self.training, self.dtype = plan, device, training, plan.dtype
@@ -120,7 +122,7 @@ class Engine:
     def _draws(self, sampler: Sampler, first: int, count: int, iteration: int, batch: int) -> Draws:
         """Tracks start from the history, so it must then be drawn on the host."""
         pasts, steps = self.plan.pasts, self.plan.sizes.steps
-        draws = sampler.draws(first, count, iteration, batch, None if pasts.tracks else self.prefetch)
+        draws = sampler.draws(first, count, iteration, batch, None if pasts.tracks else self.prefetch, self.spare)
         if draws.noise is not None and draws.noise.shape[1] > steps:  # for a shortened model
             draws = draws._replace(noise=draws.noise[:, :steps].copy())
         if not pasts.tracks:

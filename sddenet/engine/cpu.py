@@ -116,6 +116,7 @@ class CpuEngine(Engine):
         self._reserved: Any = None
         self._totals = np.zeros(layout.RESULT_ROWS)
         self._pool = ThreadPoolExecutor(max(self._shares - 1, 1), "sddenet")
+        self.spare = ThreadPoolExecutor(1, "sddenet-drawing") if device.threads > 1 else None
         self._helpers: list[Future[None] | None] = [None] * (self._shares - 1)
 
     def _compile(self) -> None:

@@ -10,6 +10,7 @@ import hashlib
 import struct
 from collections.abc import Callable
 from concurrent.futures import Executor, Future
+from contextlib import suppress
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -74,6 +75,7 @@ class _Blocks:
         self.size = unlike(2 ** int(np.clip(np.log2(BLOCK_VALUES / (shape[0] * shape[1])), 4, 11)), *shape)
         self.kept = max(KEPT_VALUES // (self.size * shape[0] * shape[1]), 1)
         self.latest: dict[int, Array] = {}
+        self.coming: tuple[int, Future[Array]] | None = None
         self.sent: dict[int, Future[Any]] = {}
         self.used = 0
 
@@ -83,11 +85,16 @@ class _Blocks:
     def _sent(self, index: int, prefetch: Prefetch) -> Any:
         return prefetch.send(self._drawn(index))
 
-    def _block(self, index: int) -> Array:
+    def _block(self, index: int, spare: Executor | None) -> Array:
+        """While blocks are taken in order, a `spare` thread draws the next, if the method is safe for that."""
         if index not in self.latest:
+            coming, self.coming = self.coming, None
+            if spare and self.safe and index - 1 in self.latest:
+                with suppress(RuntimeError):  # no new work once the main thread has ended
+                    self.coming = index + 1, spare.submit(self._drawn, index + 1)
             if len(self.latest) >= self.kept:
                 del self.latest[next(iter(self.latest))]
-            self.latest[index] = self._drawn(index)
+            self.latest[index] = coming[1].result() if coming and coming[0] == index else self._drawn(index)
         return self.latest[index]
 
     def _prefetched(self, blocks: range, prefetch: Prefetch) -> list[Any]:
@@ -104,9 +111,9 @@ class _Blocks:
                 unwanted.cancel()
         return [self.sent[index].result() for index in blocks]
 
-    def take(self, start: int, count: int, prefetch: Prefetch | None) -> Any:
+    def take(self, start: int, count: int, prefetch: Prefetch | None, spare: Executor | None) -> Any:
         blocks = range(start // self.size, (start + count - 1) // self.size + 1)
-        whole = self._prefetched(blocks, prefetch) if prefetch else map(self._block, blocks)
+        whole = self._prefetched(blocks, prefetch) if prefetch else [self._block(index, spare) for index in blocks]
         parts = [
             block[max(start - index * self.size, 0) : start + count - index * self.size]
             for index, block in zip(blocks, whole, strict=True)
@@ -196,19 +203,20 @@ class Sampler:
         return min([limits.PATHS, *(max(blocks.kept - 2, 1) * blocks.size // 2 * 2 for blocks in drawn)])
 
     def draws(
-        self, first: int, count: int, iteration: int = 0, batch: int = 0, prefetch: Prefetch | None = None
-    ) -> Draws:
+        self, first: int, count: int, iteration: int = 0, batch: int = 0, prefetch: Prefetch | None = None,
+        spare: Executor | None = None,
+    ) -> Draws:  # fmt: skip
         """Paths `first` to `first + count` of an iteration, in a run of `batch` paths for each."""
         shift, history, noise = int(self.paired), self.history, self.noise
         if history is None:
             start = iteration * ((batch + shift) >> shift) + (first >> shift)
-            history = self._histories.take(start, (count + shift) >> shift, prefetch)
+            history = self._histories.take(start, (count + shift) >> shift, prefetch, spare)
         elif len(history) > 1:
             history = history[first : first + count]
         if noise is not None:
             noise = np.ascontiguousarray(noise[first : first + count], self.dtype)
         elif self.model.problem.noise is not None:
-            noise = self._noises.take(iteration * batch + first, count, prefetch)
+            noise = self._noises.take(iteration * batch + first, count, prefetch, spare)
         if self.even:  # iterations that follow each other share a lattice, so that their sum is even too
             stride = batch + batch % 2
             iteration, earlier = divmod(iteration, max(KEYED_PATHS // max(stride, 1), 1))

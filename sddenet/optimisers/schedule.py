@@ -70,8 +70,8 @@ class Schedule:
         return max(len(span) // 200, 100) if self.steps else max(min(len(span) // 10, 500), len(span) // 200, 25)
 
 
-def worthwhile(gain: float, spread: float, effort: float, hard: bool) -> bool:
-    return bool(gain > WORTHWHILE * spread * (effort / SHORT_ROUND) ** (0.5 if hard else 1.0))
+def worthwhile_share(effort: float, hard: bool) -> float:
+    return float(WORTHWHILE * (effort / SHORT_ROUND) ** (0.5 if hard else 1.0))
 
 
 def cosine_rate(done: int, length: int) -> float:

@@ -1,4 +1,4 @@
-"""Checks of user-prefetched values, with messages that name the cause and the remedy."""
+"""Checks of user-supplied values, with messages that name the cause and the remedy."""
 
 from __future__ import annotations
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import cached_property
 from typing import Any, cast
 
@@ -13,60 +13,35 @@ import numpy as np
 
 from sddenet.engine import new_engine
 from sddenet.evaluation.divergence import explain
-from sddenet.kernels.rollout import controls
 from sddenet.methods.calibration import held_at, restandardise
 from sddenet.methods.method import Context, restored
 from sddenet.methods.pilot import Pilot
 from sddenet.methods.precision import needs_float64
 from sddenet.methods.stepper import Stepper
-from sddenet.model.sampling import Sampler, generator, has_random_history
+from sddenet.model.sampling import Sampler
 from sddenet.model.traced import Model
 from sddenet.optimisers import OPTIMISERS
 from sddenet.optimisers.adam import textbook_adam
 from sddenet.policies.networks import Network
-from sddenet.policies.networks.base import FEWEST_UNITS
-from sddenet.policies.policy import Policy, new_policy
+from sddenet.policies.policy import Policy
 from sddenet.results.result import CurvePoint
 from sddenet.support.checks import Array
 from sddenet.support.errors import REMEDY, DivergenceError
 
+from .revival import revived
 from .search import Move, Search, SearchState, is_searchable
 from .settings import Settings
 from .smoothing import Smoother, Softness
-from .starts import Start, footing, opened
+from .starts import Start, first_policy, footing, opened
+from .state import DescentState
 from .trimming import trimmed
-from .validation import Validation
+from .validation import Round, Validation
 from .workshop import Workshop
 
 WILD = 3.0  # times the loss's size: once SOAP makes it this much worse than at the start, Adam takes over again
 JUMP_BATCH = 4  # times the batch, as only the paths near a jump feel its slope
 SETBACKS = 3  # rounds that may end worse than they began; each halves the rate
 RETREATS = 3  # times that a diverging run goes back and cuts its rate to a third, before it gives up
-
-
-@dataclass
-class DescentState:
-    """What a checkpoint holds, beside the stepper's own state. These names are the file format."""
-
-    best: Policy  # of the finished rounds
-    good: Policy  # the latest that was finite on every validation path
-    constant: Array  # the best constant control
-    scales: Array | None = None  # of its components
-    start_loss: float = math.nan
-    iteration: int = 0
-    reviewed: int = 0  # the iteration of the last review
-    skipped: int = 0  # batches that were not finite, up to then
-    retreats: int = 0
-    setbacks: int = 0
-    revived: int = 0
-    levelled_off: bool | None = None
-    done: bool = False
-    widened: bool = False  # whether float32 gave way to float64
-    flat: bool = False  # whether the last round's gradients were all zero
-    travel: float = math.inf  # the sum of its learning rates
-    optimiser: str = "adam"
-    even: bool = False  # whether the noise is, which it was not in format 1
-    held: bool = False  # whether the best constant took the trained policy's place
 
 
 class Descent:
@@ -107,29 +82,19 @@ class Descent:
         return Search(self.workshop, state.best.network, state.constant, cast(Array, state.scales), self.given.rule)
 
     def start(self, first: Network | Policy) -> None:
-        model, policy = self.model, first
+        settings, policy, units = self.settings, first, None
         if isinstance(policy, Network):
-            policy = new_policy(model, policy, has_random_history(model), generator(self.settings.seed, "weights"))
+            policy, units = first_policy(self.model, policy, settings, self.given)
         # Before the pilots, refuse a policy that does not fit the problem or the memory.
-        new_engine(model, policy, self.context.device, self.settings.dtype, self.settings.batch_size, training=True)
-        untrained, units = isinstance(first, Network) and not first.plain, None
-        if isinstance(first, Network) and self._starts_narrow(first, policy):
-            narrow, units = replace(policy.network, hidden=FEWEST_UNITS), policy.network.hidden
-            policy = new_policy(model, narrow, has_random_history(model), generator(self.settings.seed, "weights"))
+        new_engine(self.model, policy, self.context.device, settings.dtype, settings.batch_size, training=True)
         found = footing(self.workshop, may_grow=not policy.network.plain)
         scales = found.scales
-        if untrained:
-            policy, scales, self.search_state = opened(self.workshop, policy, self.given, found)
-            self.search_state = replace(self.search_state, units=units)
-        optimiser, even = self.settings.optimiser, self.settings.preset is None
+        if isinstance(first, Network) and not first.plain:
+            policy, scales, search_state = opened(self.workshop, policy, self.given, found)
+            self.search_state = replace(search_state, units=units)
+        optimiser, even = settings.optimiser, settings.preset is None
         self.state = DescentState(policy, policy, found.constant, scales, optimiser=optimiser, even=even)
         self._open(policy)
-
-    def _starts_narrow(self, asked: Network, policy: Policy) -> bool:
-        """Only if its width was left open, and the search will come."""
-        wide = policy.network.family == "recurrent" and policy.network.hidden > FEWEST_UNITS
-        searches = self.schedule.iterations is None and is_searchable(policy)
-        return wide and searches and asked.hidden is None and all(part is None for part in self.given)
 
     def _open(self, policy: Policy) -> None:
         """Make this the policy at iteration 0."""
@@ -238,8 +203,9 @@ class Descent:
 
     @property
     def searching(self) -> bool:
-        """The opening comes before the first round, and the race after the rough ones."""
-        racing = self.search_state.reach is not None and self.state.reviewed >= self.schedule.rough_end
+        """The opening comes before the first round, and the race after the rough ones, or once a start proves flat."""
+        due = self.state.reviewed >= self.schedule.rough_end or self.state.flat
+        racing = due and self.search_state.reach is not None
         return self.search_state.opening or (racing and not self.state.done)
 
     def _make(self, move: Callable[[Policy, SearchState, Softness], Move]) -> None:
@@ -276,6 +242,7 @@ class Descent:
         state = self.state
         going_on = state.iteration < self.schedule.ends[-1]
         finite = 2 * skipped <= min(interval, state.iteration)
+        state.flat = not self.stepper.optimiser.state()["square"].any()
         scores = self.validation.curve.run(self.stepper.engine)
         point = self.validation.point(state.iteration, scores)
         if finite and going_on and state.optimiser != "adam" and self._is_wild(point):
@@ -306,53 +273,40 @@ class Descent:
         causes = (explain(stepper.engine, stepper.sampler, range(stepper.batch), i, stepper.batch) for i in latest)
         return next(filter(None, causes), "the paths were finite, but the gradient through them was not")
 
-    def dead_outputs(self, policy: Policy) -> Array:
-        """The ReLU outputs that are at their bound on every pilot path, and so get no gradient."""
-        relu = policy.outputs.maps == controls.RELU
-        return relu & (self.pilot.record(policy).u == policy.outputs.offset).all(axis=(0, 1)) if relu.any() else relu
-
     def _revive(self) -> None:
-        """Flip the sign of a dead output's weights, which a Glorot draw was as likely to give."""
-        if controls.RELU not in self.state.best.outputs.maps:
-            return
-        # A lone output that still has momentum is alive, which spares a pilot.
-        if self.model.m == 1 and float(abs(self.stepper.optimiser.state()["mean"][-1])) > 1e-12:
-            return
-        policy = self.stepper.policy
-        if (dead := self.dead_outputs(policy)).any():
-            policy.weights["output"][dead] *= -1
+        if policy := revived(self.pilot, self.stepper):
             self.state.revived += 1
             self._begin(policy)
 
     def _end_round(self, span: range) -> None:
         state, policy, schedule = self.state, self.stepper.policy, self.schedule
+        automatic, last = schedule.iterations is None, state.iteration >= schedule.ends[-1]
+        sharp = not self.softness.applies or schedule.sharpness(state.iteration) == 1
+        may_end = last or (automatic and span.stop > schedule.rough_end and sharp)
         if schedule.steps:
             judgement = self.validation.judge_curve(self.curve, self.stepper.engine)
         else:
-            last = schedule.iterations is None and span.stop == schedule.ends[-1]
-            effort = len(span) * self._batch_factor(span)
-            judgement = self.validation.judge_round(
-                state.best, policy, effort, state.start_loss, self.search_state.hard, last
-            )
-        state.levelled_off, state.flat = judgement.levelled_off, not self.stepper.optimiser.state()["square"].any()
+            round_ = Round(len(span) * self._batch_factor(span), self.search_state.hard, may_end, automatic and last)
+            judgement = self.validation.judge_round(state.best, policy, state.start_loss, round_)
+        state.levelled_off = judgement.levelled_off
         state.travel = sum(self._rate(iteration, span) for iteration in span)
         if not judgement.worse:
             state.best = policy
         elif not judgement.levelled_off:
             state.setbacks += 1
-        sharp = not self.softness.applies or schedule.sharpness(state.iteration) == 1
-        settled = (judgement.levelled_off and span.stop > schedule.rough_end and sharp) or state.setbacks > SETBACKS
-        state.done = state.iteration >= schedule.ends[-1] or (schedule.iterations is None and settled)
+        state.done = last or bool(may_end and judgement.levelled_off) or (automatic and state.setbacks > SETBACKS)
         if not state.done:
             self._next_round()
         elif not policy.network.plain:
-            if state.setbacks and self.smoother.jumps and is_searchable(policy):
-                state.best = self.context.ranks.on_first(lambda: trimmed(self.workshop, state.best, self.dtype))
-            held = held_at(state.best, state.constant)
-            state.held = self.context.ranks.on_first(
-                lambda: self.workshop.is_worse(state.best, self.workshop.losses(held))
-            )
-            state.best = held if state.held else state.best
+            state.best, state.held = self.context.ranks.on_first(self._final_policy)
+
+    def _final_policy(self) -> tuple[Policy, bool]:
+        """And whether that is the best constant, because it beat the trained one."""
+        best = self.state.best
+        if self.state.setbacks and self.smoother.jumps and is_searchable(best):
+            best = trimmed(self.workshop, best, self.dtype)
+        held = held_at(best, self.state.constant)
+        return (held, True) if self.workshop.is_worse(best, self.workshop.losses(held)) else (best, False)
 
     def _next_round(self) -> None:
         if self.state.iteration >= self.schedule.rough_end and self.search_state.adapts:

@@ -22,6 +22,7 @@ from sddenet.support.interrupts import Stop
 from .descent import Descent
 from .evidence import add_evidence
 from .halving import with_half_step
+from .revival import dead_outputs
 from .settings import ASKED, require_room, resolve
 from .smoothing import Smoother
 from .stages import Stages
@@ -126,7 +127,7 @@ class GlobalMethod(Method[Result]):
             outcome.levelled_off = None
             outcome.notes += reasons
         self.stages.conclude(outcome)
-        if self.descent.dead_outputs(outcome.policy).any():
+        if dead_outputs(self.descent.pilot, outcome.policy).any():
             outcome.notes.append(DEAD_OUTPUT)
             if context.ranks.rank == 0:
                 warnings.warn(DEAD_OUTPUT, RuntimeWarning, stacklevel=5)

@@ -14,9 +14,11 @@ from sddenet.methods.calibration import initialise_scaling
 from sddenet.methods.constant import best_constant, reach_of
 from sddenet.methods.pilot import Pilot
 from sddenet.model.problem import Problem
+from sddenet.model.sampling import generator, has_random_history
 from sddenet.model.traced import Model
 from sddenet.policies.networks import Network
-from sddenet.policies.policy import Policy, constant_policy
+from sddenet.policies.networks.base import FEWEST_UNITS
+from sddenet.policies.policy import Policy, constant_policy, new_policy
 from sddenet.policies.regrid import regridded
 from sddenet.support import checks
 from sddenet.support.checks import Array
@@ -26,6 +28,7 @@ from sddenet.tracing.graph import Graph
 from .growth import FEWEST_STEPS, over_steps, tame_steps
 from .imitation import scaled_for
 from .search import SearchState, is_searchable
+from .settings import Settings
 from .stabilising import holds, stabilised
 from .tailoring import default_network
 from .workshop import Workshop
@@ -87,6 +90,17 @@ def read_start(model: Model, given: Any) -> Start:
     if (control < model.low).any() or (control > model.high).any():
         raise ValueError(f"start = {control} lies outside the control's bounds, {model.low} to {model.high}.")
     return Start(constant=control)
+
+
+def first_policy(model: Model, network: Network, settings: Settings, start: Start) -> tuple[Policy, int | None]:
+    """With the units that it may be widened to. It starts narrow if its width was left open, and a search will come."""
+    random_history = has_random_history(model)
+    policy = new_policy(model, network, random_history, generator(settings.seed, "weights"))
+    free = network.hidden is None and settings.schedule.iterations is None and all(part is None for part in start)
+    if not (free and network.family == "recurrent" and is_searchable(policy)) or policy.network.hidden == FEWEST_UNITS:
+        return policy, None
+    narrow = replace(policy.network, hidden=FEWEST_UNITS)
+    return new_policy(model, narrow, random_history, generator(settings.seed, "weights")), policy.network.hidden
 
 
 def _finite_part(workshop: Workshop) -> tuple[Pilot, Array, Array]:

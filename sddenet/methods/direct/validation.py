@@ -15,7 +15,7 @@ from sddenet.evaluation.scorer import Scorer
 from sddenet.methods.method import Context
 from sddenet.model.sampling import Sampler
 from sddenet.model.traced import Model
-from sddenet.optimisers.schedule import SHORT_ROUND, worthwhile
+from sddenet.optimisers.schedule import SHORT_ROUND, worthwhile_share
 from sddenet.policies.policy import Policy
 from sddenet.results.result import CurvePoint
 from sddenet.support.checks import Array
@@ -27,6 +27,7 @@ log = logging.getLogger("sddenet")
 
 CURVE_PATHS, PRESET_CURVE_PATHS = 512, 256
 ROUND_PATHS, MOST_ROUND_PATHS = 2048, 2**17  # for judging a round, the first per SHORT_ROUND iterations
+RETRIAL = 4  # times the paths
 NORMAL_RANGE = 3.3  # standard deviations between the quantiles at 5% and 95%
 # Shares of the gain so far or of the loss, whichever is less. A thousand more iterations must promise the first, or on
 # a problem that has proved hard, the second. A run at its longest has levelled off if a round promises under the third.
@@ -39,14 +40,24 @@ class Judgement(NamedTuple):
     worse: bool  # significantly, than the best round before
 
 
+class Round(NamedTuple):
+    effort: float  # its iterations, times its multiple of the batch
+    hard: bool  # whether the problem has proved so
+    may_end: bool  # whether the run would end if it had levelled off
+    last: bool  # of all that an automatic run may have
+
+
 def spread_of(losses: Array, start_loss: float) -> float:
     """The scale that gains are measured on: that of the paths' losses, or without noise, the gain so far."""
     low, high = np.quantile(losses, [0.05, 0.95])
     return float(high - low) / NORMAL_RANGE or float(np.nan_to_num(start_loss - losses.mean(), posinf=0.0))
 
 
-def _settled_share(effort: float, hard: bool, last: bool) -> float:
-    return IMMATERIAL if last else (SETTLED_HARD if hard else SETTLED) * math.sqrt(effort / 1000)
+def _least_promise(losses: Array, start_loss: float, round_: Round) -> float:
+    """What another round must be likely to gain."""
+    share = IMMATERIAL if round_.last else (SETTLED_HARD if round_.hard else SETTLED) * math.sqrt(round_.effort / 1000)
+    stake = min(start_loss - losses.mean(), abs(losses.mean()))
+    return float(max(share * stake, worthwhile_share(round_.effort, round_.hard) * spread_of(losses, start_loss)))
 
 
 class Validation:
@@ -65,32 +76,30 @@ class Validation:
             objective = self.model.sign * self.curve.costs(scores).mean()
             return CurvePoint(iteration, self.context.clock(), float(objective), float(scores.penalty.mean()))
 
-    def judge_round(
-        self, before: Policy, after: Policy, effort: float, start_loss: float, hard: bool, last: bool
-    ) -> Judgement:
-        """`effort` is the round's iterations, times its multiple of the batch."""
-        scorer = self.scorer(min(ROUND_PATHS * math.ceil(effort / SHORT_ROUND), MOST_ROUND_PATHS))
+    def _losses(self, policies: Sequence[Policy], paths: int) -> list[Array]:
+        scorer, context = self.scorer(paths), self.context
         if (model := judged_on(self.model)) is not self.model:
-            before, after, context = before.on(model), after.on(model), self.context
+            policies = [policy.on(model) for policy in policies]
             sampler = Sampler(model, *self.sampler.key, self.sampler.dtype, paired=True, even=True)
-            scorer = Scorer(model, sampler, scorer.paths // 4, context.device, scorer.risk, context.ranks, context.poll)
-        earlier, losses = map(scorer.capped_losses, scorer.run_all([before, after]))
-        if not (np.isfinite(earlier).all() and np.isfinite(losses).all()):
-            return Judgement(False if np.isfinite(losses).all() else None, worse=bool(np.isfinite(earlier).all()))
-        gain, error = mean_and_error(earlier - losses, group=self.sampler.group)
-        log.debug(
-            "A round gained %.3g ± %.2g, to %.7g; spread %.3g",
-            gain,
-            error,
-            losses.mean(),
-            spread_of(losses, start_loss),
-        )
-        worse = gain < -2 * error
-        # The next round may bring half as much. A large error means that the policy is still moving.
-        promise = (-2 * gain if worse else max(gain, 0)) / 2 + error / 2
-        least = _settled_share(effort, hard, last) * min(start_loss - losses.mean(), abs(losses.mean()))
-        if promise < least or not worthwhile(promise, spread_of(losses, start_loss), effort, hard):
-            return Judgement(True, worse)
+            scorer = Scorer(model, sampler, paths // 4, context.device, scorer.risk, context.ranks, context.poll)
+        return [scorer.capped_losses(scores) for scores in scorer.run_all(policies)]
+
+    def judge_round(self, before: Policy, after: Policy, start_loss: float, round_: Round) -> Judgement:
+        """If only the comparison's own error calls for another round, it is first made again on more paths."""
+        fewest = ROUND_PATHS * math.ceil(round_.effort / SHORT_ROUND)
+        for paths in min(fewest, MOST_ROUND_PATHS), min(RETRIAL * fewest, MOST_ROUND_PATHS):
+            earlier, losses = self._losses([before, after], paths)
+            if not (np.isfinite(earlier).all() and np.isfinite(losses).all()):
+                return Judgement(False if np.isfinite(losses).all() else None, worse=bool(np.isfinite(earlier).all()))
+            gain, error = mean_and_error(earlier - losses, group=self.sampler.group)
+            log.debug("A round gained %.3g ± %.2g, to %.7g", gain, error, losses.mean())
+            worse, least = gain < -2 * error, _least_promise(losses, start_loss, round_)
+            # The next round may bring half as much. A large error means that the policy is still moving.
+            promise = -gain if worse else max(gain, 0) / 2
+            if promise + error / 2 <= least:
+                return Judgement(True, worse)
+            if not round_.may_end or promise - error / 2 > least or error / 2 > least * RETRIAL**0.5:
+                break
         return Judgement(False if gain > 2 * error else None, worse)
 
     def judge_curve(self, points: Sequence[CurvePoint], engine: Engine) -> Judgement:

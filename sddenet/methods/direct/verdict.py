@@ -61,7 +61,7 @@ def _tail_decides(losses: Array) -> bool:
 def _is_a_dip(descent: Descent) -> bool:
     """Whether every small change of the best constant makes it worse, so that no gradient is to be expected."""
     pilot, constant = descent.pilot, descent.state.constant
-    steps = NUDGE * np.diag(np.broadcast_to(descent.state.scales, len(constant)))
+    steps = NUDGE * np.diag(cast(Array, descent.state.scales))
     tried = np.clip(constant + np.vstack([steps, -steps]), pilot.model.low, pilot.model.high)
     with np.errstate(all="ignore"):
         level, *others = pilot.rough_losses(np.vstack([constant, tried[(tried != constant).any(axis=1)]]))
