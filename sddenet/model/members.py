@@ -86,10 +86,9 @@ def _without_own_parameters(problem: Problem, stated: dict[str, Any]) -> dict[st
         if "discount" in names_read(problem, COSTS):
             own.add("discount")
         elif "discount" in own and "discount" not in names_read(problem, CONSTRUCTORS):
-            own.remove("discount")  # as the riskless rate in a drift
-            _warn(
-                f"{name_of_problem} reads its `discount`, which is also applied to the running and the terminal cost. "
-                "If it is a parameter of your own, give it another name; if not, read the rate under another name."
+            raise ValueError(  # it may be the riskless rate in a drift, or a rebate
+                f"The dynamics of {name_of_problem} read its `discount`, so it is not clear whether that should also "
+                "discount the costs. If it should, read the rate under another name; if not, rename it."
             )
     for name in sorted(own):
         _warn(

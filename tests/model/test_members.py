@@ -168,6 +168,17 @@ def test_a_problem_that_applies_its_own_discount_keeps_its_meaning():
     assert run.objective[0] == pytest.approx(np.mean(0.5 ** np.arange(0, 1, 0.25)))
 
 
+def test_a_discount_that_only_the_dynamics_read_is_refused():
+    class Sale(sd.Problem):
+        horizon, steps, discount = 1.0, 4, 0.5
+
+        def drift(self, t, x, u):
+            return self.discount * u
+
+    with pytest.raises(ValueError, match="not clear whether"):
+        sd.simulate(Sale(), paths=1)
+
+
 def test_parameters_that_only_share_a_members_name_are_left_alone():
     with warnings.catch_warnings(action="error"):
         assert sd.simulate(OwnNames(), paths=1).objective[0] == pytest.approx(7.0)
