@@ -41,5 +41,6 @@ def export(
         facts = result.policy.export(out, observations=observations, overwrite=overwrite)
     except ModuleNotFoundError as error:
         raise click.ClickException(str(error)) from error
-    usage = f"Start `memory` as {facts['memory_size']} zeros, and feed {facts['history_steps']} points before time 0."
+    points = f"{facts['history_steps']} point{'s' * (facts['history_steps'] != 1)}"
+    usage = f"Start `memory` as {facts['memory_size']} zeros, and feed {points} before time 0."
     report(as_json, {"file": out, **facts}, f"Saved to {out}. {usage}")

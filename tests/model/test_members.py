@@ -179,6 +179,20 @@ def test_a_discount_that_only_the_dynamics_read_is_refused():
         sd.simulate(Sale(), paths=1)
 
 
+def test_a_transition_with_a_step_of_its_own_has_no_half_step():
+    class Walk(sd.Problem):
+        horizon, steps = 1.0, 4
+
+        def transition(self, t, x, u, noise):
+            return x + u / 4
+
+        def running(self, t, x, u):
+            return (x[0] - 1) ** 2
+
+    with pytest.raises(ValueError, match="does not read `self.steps`"):
+        sd.train(Walk(), half_step=True)
+
+
 def test_parameters_that_only_share_a_members_name_are_left_alone():
     with warnings.catch_warnings(action="error"):
         assert sd.simulate(OwnNames(), paths=1).objective[0] == pytest.approx(7.0)

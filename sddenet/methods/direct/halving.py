@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from sddenet.model.parameters import rebuilt
+from sddenet.model.members import CONSTRUCTORS
+from sddenet.model.parameters import names_read, rebuilt
 from sddenet.model.problem import Problem
 from sddenet.model.traced import Model
 from sddenet.tracing.terms import Term
@@ -22,6 +23,11 @@ def with_half_step(model: Model) -> Problem:
     problem = model.problem
     if isinstance(getattr(type(problem), "steps", None), property):
         raise ValueError(f"{model.name} derives `steps`, so it cannot be doubled. Train a finer problem yourself.")
+    if model.members.transition and "steps" not in names_read(problem, ["transition", *CONSTRUCTORS]):
+        raise ValueError(
+            f"The `transition` of {model.name} does not read `self.steps`, so twice the steps would be another "
+            "problem. Work its time step out from `self.horizon / self.steps`, or leave out the half step."
+        )
     finer = Model(rebuilt(problem, {"steps": 2 * problem.steps}))
     if _shrinks(model.read, finer.read):
         raise ValueError(
