@@ -91,7 +91,9 @@ def main():
     result = sd.train(problem)
     gain, integral_time = tuned_pi(problem)
     print(result, f"\nAgainst PI with a gain of {gain:.3g} and an integral time of {integral_time:.3g} s:", sep="\n")
-    print(sd.evaluate(problem, result.policy, steps=10 * problem.steps, reference=problem.pi(gain, integral_time)))
+    print(
+        sd.evaluate(problem, result.policy, steps=10 * result.policy.steps, reference=problem.pi(gain, integral_time))
+    )
 
 
 if __name__ == "__main__":

@@ -74,8 +74,6 @@ def _scales(pilot: Pilot, control: Array, guesses: Array) -> Array:
     return scales
 
 
-
-
 def _local_best(pilot: Pilot, start: Array) -> tuple[Array, Array]:
     first = _scales(pilot, start, np.zeros(len(start)))
     sizes = np.select([first > 0, start != 0], [first, abs(start)], 1.0)
