@@ -50,7 +50,8 @@ def _train(name: str, options: Sequence[str], examples: Path, checkout: Path | N
     summary = {key: math.nan if value is None else value for key, value in json.loads(finished.output).items()}
     behind = summary["gap"] * abs(summary["reference"])
     return {
-        "seconds": finished.seconds, "iterations": summary["iterations"], "loss": sign * summary["objective"] + summary["penalty"],
+        "seconds": finished.seconds, "iterations": summary["iterations"],
+        "loss": sign * summary["objective"] + summary["penalty"],
         "stderr": summary["stderr"], "gap_percent": 100 * summary["gap"], "gap_error": 100 * summary["gap_stderr"],
         "share_percent": 100 * behind / (behind + summary["gain_over_constant"] or math.nan),
     }  # fmt: skip

@@ -189,7 +189,7 @@ def test_a_transition_with_a_step_of_its_own_has_no_half_step():
         def running(self, t, x, u):
             return (x[0] - 1) ** 2
 
-    with pytest.raises(ValueError, match="does not read `self.steps`"):
+    with pytest.raises(ValueError, match="would be another problem"):
         sd.train(Walk(), half_step=True)
 
 
