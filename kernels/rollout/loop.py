@@ -254,6 +254,7 @@ def rollout(
         load_even_noise(tile, job, path)
     else:
         load_noise(tile, job, noise, path)
+    sync()  # without it, a wide MLP spills a register on sm_80
     _first_frame(tile, job, frame_at(tile, tape, 0), path)
     first, last = 0, plan.warm + plan.steps
     while True:  # the whole horizon, and then each segment that the tape no longer holds

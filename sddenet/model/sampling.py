@@ -85,14 +85,14 @@ class _Blocks:
     def _sent(self, index: int, prefetch: Prefetch) -> Any:
         return prefetch.send(self._drawn(index))
 
-    def _block(self, index: int, spare: Executor | None) -> Array:
+    def _block(self, index: int, spare: Executor | None, again: bool) -> Array:
         """While blocks are taken in order, a `spare` thread draws the next, if the method is safe for that."""
         if index not in self.latest:
             coming, self.coming = self.coming, None
             if spare and self.safe and index - 1 in self.latest:
                 with suppress(RuntimeError):  # no new work once the main thread has ended
                     self.coming = index + 1, spare.submit(self._drawn, index + 1)
-            if len(self.latest) >= self.kept:
+            while len(self.latest) >= (self.kept if again else 1):
                 del self.latest[next(iter(self.latest))]
             self.latest[index] = coming[1].result() if coming and coming[0] == index else self._drawn(index)
         return self.latest[index]
@@ -111,9 +111,10 @@ class _Blocks:
                 unwanted.cancel()
         return [self.sent[index].result() for index in blocks]
 
-    def take(self, start: int, count: int, prefetch: Prefetch | None, spare: Executor | None) -> Any:
+    def take(self, start: int, count: int, prefetch: Prefetch | None, spare: Executor | None, again: bool) -> Any:
+        """`again` says that these draws may be asked for again, as a training batch's never are."""
         blocks = range(start // self.size, (start + count - 1) // self.size + 1)
-        whole = self._prefetched(blocks, prefetch) if prefetch else [self._block(index, spare) for index in blocks]
+        whole = self._prefetched(blocks, prefetch) if prefetch else [self._block(index, spare, again) for index in blocks]
         parts = [
             block[max(start - index * self.size, 0) : start + count - index * self.size]
             for index, block in zip(blocks, whole, strict=True)
@@ -210,13 +211,13 @@ class Sampler:
         shift, history, noise = int(self.paired), self.history, self.noise
         if history is None:
             start = iteration * ((batch + shift) >> shift) + (first >> shift)
-            history = self._histories.take(start, (count + shift) >> shift, prefetch, spare)
+            history = self._histories.take(start, (count + shift) >> shift, prefetch, spare, not batch)
         elif len(history) > 1:
             history = history[first : first + count]
         if noise is not None:
             noise = np.ascontiguousarray(noise[first : first + count], self.dtype)
         elif self.model.problem.noise is not None:
-            noise = self._noises.take(iteration * batch + first, count, prefetch, spare)
+            noise = self._noises.take(iteration * batch + first, count, prefetch, spare, not batch)
         if self.even:  # iterations that follow each other share a lattice, so that their sum is even too
             stride = batch + batch % 2
             iteration, earlier = divmod(iteration, max(KEYED_PATHS // max(stride, 1), 1))

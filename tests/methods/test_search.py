@@ -11,6 +11,7 @@ import sddenet as sd
 from bench.accuracy.hard import tuning
 from sddenet.methods.constant import best_constant
 from sddenet.methods.direct import verdict
+from sddenet.methods.direct import starts
 from sddenet.methods.direct.method import GlobalMethod
 from sddenet.methods.pilot import Pilot
 from sddenet.methods.stepper import Stepper
@@ -224,6 +225,7 @@ def test_a_doubtful_run_does_not_level_off(problem, options, doubt):
     ],
 )
 def test_a_run_that_is_stopped_in_every_stage_resumes_to_the_same_bits(problem, options, stages, tmp_path, monkeypatch):
+    monkeypatch.setattr(starts, "holds", lambda *arguments: False)  # so that the network's horizon grows too
     options, out = QUICK | options | {"iterations": 500}, tmp_path / "run.h5"
     expected, advance, step, seen = sd.train(problem, **options), GlobalMethod.advance, Stepper.step, []
 

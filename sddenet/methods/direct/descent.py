@@ -20,7 +20,7 @@ from sddenet.methods.precision import needs_float64
 from sddenet.methods.stepper import Stepper
 from sddenet.model.sampling import Sampler
 from sddenet.model.traced import Model
-from sddenet.optimisers import OPTIMISERS
+from sddenet.optimisers import OPTIMISERS, Choice
 from sddenet.optimisers.adam import textbook_adam
 from sddenet.policies.networks import Network
 from sddenet.policies.policy import Policy
@@ -94,6 +94,7 @@ class Descent:
             self.search_state = replace(search_state, units=units)
         optimiser, even = settings.optimiser, settings.preset is None
         self.state = DescentState(policy, policy, found.constant, scales, optimiser=optimiser, even=even)
+        self.state.gentle = self.given.constant is not None
         self._open(policy)
 
     def _open(self, policy: Policy) -> None:
@@ -125,12 +126,15 @@ class Descent:
         factor = self.schedule.batch_factor(span)
         return max(factor, JUMP_BATCH) if self.smoother.jumps and self.schedule.iterations is None else factor
 
+    def _optimiser(self, iteration: int) -> Choice:
+        return OPTIMISERS["adam" if self.state.gentle and iteration < self.schedule.ends[0] else self.state.optimiser]
+
     def _new_stepper(self, policy: Policy, iteration: int) -> Stepper:
         """For the round of that iteration. The paper has textbook Adam, and independent paths."""
         settings, context, paper = self.settings, self.context, self.settings.preset is not None
         batch = math.ceil(settings.batch_size * self._batch_factor(self.schedule.round_at(iteration)))
         sampler = Sampler(self.model, settings.seed, "train", self.dtype, paired=not paper, even=self.state.even)
-        new_optimiser = textbook_adam if paper else OPTIMISERS[self.state.optimiser].new
+        new_optimiser = textbook_adam if paper else self._optimiser(iteration).new
         return Stepper(
             self.smoother.smoothed(self.model, self.softness), sampler, policy, context.device, batch, new_optimiser,
             risk=settings.risk, ranks=context.ranks, poll=context.poll,
@@ -163,7 +167,7 @@ class Descent:
             self.stepper.restore(saved)
 
     def _rate(self, iteration: int, span: range) -> float:
-        pace = OPTIMISERS[self.state.optimiser].pace
+        pace = self._optimiser(iteration).pace
         return pace * self.schedule.rate(iteration, span) / 3.0**self.state.retreats / 2.0**self.state.setbacks
 
     @property

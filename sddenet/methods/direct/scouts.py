@@ -35,7 +35,7 @@ CANDIDATES, PATHS = 96, 16  # of a generation
 POLISH_ITERATIONS, POLISH_BATCH, POLISH_RATE = 80, 32, 0.04
 COMPARED_PATHS = 256
 RAYS, RAY_POINTS = 32, 8
-CONCAVE = 0.01  # of a ray's range of losses: a second difference below minus this is a bend the wrong way
+BUMP = 0.01  # of a ray's range of losses without a penalty: a smaller rise parts no two valleys
 
 
 class Orders(NamedTuple):
@@ -53,11 +53,11 @@ def _hats(steps: int, knots: int) -> Array:
 
 
 def _is_one_valley(losses: Array, penalised: Array) -> bool:
-    """Whether a ray's losses, once they have risen, never come down or level out again."""
+    """Whether a ray's losses only fall towards their least, and only rise after it."""
     free = losses[~penalised]
     rises = np.diff(losses[np.argmin(losses) :])
     falls = np.diff(losses[: np.argmin(losses) + 1])
-    return len(free) > 1 and bool(np.all(rises >= 0) and np.all(falls <= CONCAVE * np.ptp(free)))
+    return len(free) > 1 and bool(np.all(rises >= 0) and np.all(falls <= BUMP * np.ptp(free)))
 
 
 class Scouts:
@@ -120,8 +120,8 @@ class Scouts:
         self.blank.layout.output_column(scout, self.blank.layout.one)[...] = (control - outputs.offset) / outputs.scale
         return scout
 
-    def looks_convex(self) -> bool:
-        """Whether the loss is convex along rays from the centre, each a push that lasts for part of the horizon."""
+    def shows_one_valley(self) -> bool:
+        """Whether the loss has one valley along each of some rays: pushes that last for part of the horizon."""
         rng, outputs, knots = self.workshop.rng("rays"), self.blank.outputs, min(KNOTS[-1], self.model.steps)
         rays = np.zeros((2, RAYS // 2, self.model.m, self.features.size + 2))
         for index, (ray, opposite) in enumerate(rays.swapaxes(0, 1)):

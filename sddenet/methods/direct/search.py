@@ -1,4 +1,4 @@
-"""What comes before the long descent: the opening, which finds a start, and the race, which challenges the first round.
+"""What comes before the long descent: the opening finds a start, and the race challenges the first rounds.
 
 Both go in short *moves*. A move takes the best policy so far and the search's state, and returns new ones.
 """
@@ -172,7 +172,7 @@ class Search:
         if workshop.smoother.jumps or (workshop.model.penalty and not self._all_but_keeps(best)):
             return False
         gained = workshop.is_worse(constant_policy(workshop.model, self.constant), workshop.losses(best))
-        return gained and self._whole_scouts(state).looks_convex()
+        return gained and self._whole_scouts(state).shows_one_valley()
 
     def _is_rugged(self, scouts: Scouts, found: Array, gain: float) -> bool:
         """Whether a ridge parts the best scout from the best constant, or from another that is about as good.

@@ -30,5 +30,6 @@ class DescentState:
     flat: bool = False  # whether the round's gradients have all been zero
     travel: float = math.inf  # the sum of its learning rates
     optimiser: str = "adam"
+    gentle: bool = False  # whether the first round is Adam's, as SOAP's first steps can leave a start's valley
     even: bool = False  # whether the noise is, which it was not in format 1
     held: bool = False  # whether the best constant took the trained policy's place
