@@ -114,7 +114,9 @@ class _Blocks:
     def take(self, start: int, count: int, prefetch: Prefetch | None, spare: Executor | None, again: bool) -> Any:
         """`again` says that these draws may be asked for again, as a training batch's never are."""
         blocks = range(start // self.size, (start + count - 1) // self.size + 1)
-        whole = self._prefetched(blocks, prefetch) if prefetch else [self._block(index, spare, again) for index in blocks]
+        whole = (
+            self._prefetched(blocks, prefetch) if prefetch else [self._block(index, spare, again) for index in blocks]
+        )
         parts = [
             block[max(start - index * self.size, 0) : start + count - index * self.size]
             for index, block in zip(blocks, whole, strict=True)

@@ -10,8 +10,7 @@ from processes import QUICK, assert_same_run, invoke, report
 import sddenet as sd
 from bench.accuracy.hard import tuning
 from sddenet.methods.constant import best_constant
-from sddenet.methods.direct import verdict
-from sddenet.methods.direct import starts
+from sddenet.methods.direct import starts, verdict
 from sddenet.methods.direct.method import GlobalMethod
 from sddenet.methods.pilot import Pilot
 from sddenet.methods.stepper import Stepper
