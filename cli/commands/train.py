@@ -12,6 +12,17 @@ from sddenet.cli.options import COUNT
 from sddenet.cli.output import aside, free_name, report_saved
 
 
+def _held_out(source: Any, values: dict[str, Any], words: tuple[str, ...]) -> Any:
+    """The problem that --holdout names, or the trained one, with --holdout's values over those of --set."""
+    from sddenet.cli import loading
+
+    specs = [word for word in words if "=" not in word]
+    if len(specs) > 1:
+        raise ValueError(f"--holdout names {len(specs)} problems. Give one FILE.py:name, or values as NAME=VALUE.")
+    changed = loading.parse_assignments(word for word in words if "=" in word)
+    return loading.build_problem(loading.find_problem(specs[0]) if specs else source, values | changed, changed)
+
+
 @click.command()
 @options.problem_options()
 @click.option("--method", metavar="NAME", help="global (default), or hybrid for Hybrid-Now.")
@@ -20,6 +31,12 @@ from sddenet.cli.output import aside, free_name, report_saved
 )
 @click.option(
     "--guide", metavar="NAME", help="Whose paths Hybrid-Now starts on: global (default), constant or FILE.h5."
+)
+@click.option(
+    "--holdout",
+    multiple=True,
+    metavar="NAME=VALUE",
+    help="What gives the problem its held-out data, or FILE.py:name of that problem. It decides when to stop.",
 )
 @options.network_options
 @options.training_options
@@ -42,8 +59,9 @@ def train(
 
     ranks = Ranks(loading.wants_mpi(mpi))
     with ranks.together(), announcing(), aside():
-        values = loading.parse_assignments(assignments)
-        problem = loading.build_problem(loading.find_problem(spec), values)
+        values, source = loading.parse_assignments(assignments), loading.find_problem(spec)
+        problem = loading.build_problem(source, values)
+        settings["holdout"] = _held_out(source, values, settings["holdout"]) if settings["holdout"] else None
         network = loading.network_settings(values, settings)
         settings["start"] = settings["start"] and loading.find_start(settings["start"], problem)
         if (guide := settings["guide"]) and (guide.endswith(".h5") or Path(guide).is_file()):

@@ -24,6 +24,7 @@ METHODS = "global", "hybrid"
 def training_method(
     problem: Problem, policy: Any, asked: dict[str, Any], saved: Result | None = None, *,
     method: str | None = None, start: Any = None, guide: Any = None, half_step: bool = False, mpi: bool = False,
+    holdout: Problem | None = None,
 ) -> Method[Result]:  # fmt: skip
     """`asked` has each of `direct.settings.ASKED`, with None for the default."""
     before = saved.settings.get("method", "global") if saved else None
@@ -34,9 +35,11 @@ def training_method(
             raise ValueError(
                 "Only Hybrid-Now has a guide. Add --method hybrid (method='hybrid' in Python), or leave it out."
             )
-        return GlobalMethod(problem, policy, start, asked, half_step, saved)
+        return GlobalMethod(problem, policy, start, asked, half_step, saved, holdout)
     unused = {"preset": asked["preset"], "start": start is not None, "half_step": half_step, "mpi": mpi}
     unused["optimiser"] = asked["optimiser"]
+    if holdout is not None:
+        raise ValueError("Only the global method takes a holdout. Use that, or score the result with sd.evaluate.")
     if given := [name for name, value in unused.items() if value]:
         raise ValueError(f"Hybrid-Now has no use for {' or '.join(given)}. Leave that out, or use the global method.")
     return HybridNow(problem, policy, guide, asked, saved)
@@ -49,6 +52,7 @@ def train(
     method: str | None = None,
     start: Any = None,
     guide: Any = None,
+    holdout: Problem | None = None,
     iterations: int | None = None,
     batch_size: int | None = None,
     seed: int | None = None,
@@ -74,6 +78,7 @@ def train(
     policy         A network, its name, or a trained policy to go on from.
     start          Where to begin: a rule `(t, x, u)`, a constant, or a policy for another horizon or grid.
     method, guide  "global", or "hybrid" for Hybrid-Now, which learns around the `guide`.
+    holdout        The same problem on held-out data. It decides when to stop, and the result shows both figures.
     iterations, batch_size, learning_rate, optimiser, dtype, preset
                    How to train. By default, until training levels off.
     risk           The criterion, if not the mean.
@@ -90,7 +95,8 @@ def train(
         "learning_rate": learning_rate, "optimiser": optimiser, "preset": preset, "test_paths": test_paths,
     }  # fmt: skip
     new_method = partial(
-        training_method, problem, policy, asked, method=method, start=start, guide=guide, half_step=half_step, mpi=mpi
-    )
+        training_method, problem, policy, asked, method=method, start=start, guide=guide, half_step=half_step, mpi=mpi,
+        holdout=holdout,
+    )  # fmt: skip
     options = Options(device, threads, progress, callback, out, overwrite, resume, checkpoint_every, mpi)
     return run(Result, new_method, options)

@@ -61,6 +61,9 @@ def training_curves(axes: Axes, groups: Groups, x: str, gap: bool) -> None:
             marker = "" if result.residuals is None else "o"  # Hybrid-Now has a point for its guide and each pass
             entries[name] = axes.plot(result.curve[x], values, color=f"C{index}", linewidth=1.1, marker=marker)[0]
             drawn.extend(values[np.isfinite(values)])
+            if (held := result.curve.get("holdout")) is not None and not gap:
+                entries["held-out data"] = axes.plot(result.curve[x], held, "--", color=f"C{index}", linewidth=1.1)[0]
+                drawn.extend(held[np.isfinite(held)])
     if gap:
         axes.set_yscale("symlog", linthresh=0.01, linscale=0.5)
         axes.yaxis.set_major_formatter("{x:g}")

@@ -37,6 +37,10 @@ def curve_points(arrays: dict[str, Array]) -> tuple[CurvePoint, ...]:
     return tuple(map(CurvePoint, *(arrays[name].tolist() for name in CurvePoint._fields)))
 
 
+def _gain(other: Comparison) -> str:
+    return plus_minus(0.0 - other.difference, other.difference_stderr)  # which is never minus zero
+
+
 @dataclass(eq=False)
 class Result:
     kind: ClassVar[str] = "run"
@@ -45,7 +49,7 @@ class Result:
     problem: dict[str, Any]  # name, parameters, maximize, state_names, control_names, fingerprint
     settings: dict[str, Any]  # as resolved, with the seed
     versions: dict[str, str]
-    curve: dict[str, Array]  # by the fields of a CurvePoint
+    curve: dict[str, Array]  # by the fields of a CurvePoint, and "holdout" if there is one
     iterations: int
     seconds: float = 0.0
     finished: bool = False
@@ -54,6 +58,8 @@ class Result:
     notes: list[str] = field(default_factory=list)
     test: Estimate | None = None  # on fresh paths, in float64
     constant: Comparison | None = None  # the best constant control, on the same paths
+    holdout: Estimate | None = None  # on the held-out data, with an error bar that allows for their number
+    holdout_constant: Comparison | None = None  # likewise
     guide: Comparison | None = None  # the policy whose paths Hybrid-Now started from, likewise
     half_step: Estimate | None = None  # the same problem, solved again with half the step
     curve_reference: float | None = None  # the reference policy on the validation paths
@@ -96,11 +102,14 @@ class Result:
     def rows(self) -> list[tuple[str, str]]:
         rows = self.test.rows() if self.test else [("objective", "not estimated, as the run is unfinished")]
         if self.constant:
-            rows.append(
-                ("gain over best constant", plus_minus(-self.constant.difference, self.constant.difference_stderr))
-            )
+            rows.append(("gain over best constant", _gain(self.constant)))
+        if self.holdout:
+            rows = [(f"training data: {label}", text) for label, text in rows]
+            rows += [(f"held-out data: {label}", text) for label, text in self.holdout.rows()]
+        if self.holdout_constant:
+            rows.append(("held-out data: gain over best constant", _gain(self.holdout_constant)))
         if self.guide:
-            rows.append(("gain over the guide", plus_minus(-self.guide.difference, self.guide.difference_stderr)))
+            rows.append(("gain over the guide", _gain(self.guide)))
         if isinstance(self.policy, StagedPolicy):
             rows.append(("critic's value at time 0", f"{self.policy.start_value:.6g}"))
             rows.append(("largest residual", f"{self.policy.residuals.max():.3g}"))
@@ -125,6 +134,12 @@ class Result:
         if isinstance(self.policy, StagedPolicy):
             estimate |= {"value": self.policy.start_value, "residual": float(self.policy.residuals.max())}
             estimate |= {"gain_over_guide": self.guide and -self.guide.difference}
+        if self.holdout:
+            other = self.holdout_constant
+            estimate["holdout"] = self.holdout.summary() | {
+                "gain_over_constant": other and -other.difference,
+                "gain_stderr": other and known(other.difference_stderr),
+            }
         return estimate | {
             "method": self.settings.get("method", "global"),
             "seconds": self.seconds,

@@ -63,7 +63,7 @@ def write_result(group: h5py.Group, result: Result) -> None:
         hdf5.put_array(group, f"curve/{name}", values, "point")
     for name, values in result.samples.items():
         hdf5.put_array(group, f"samples/{name}", values, *_SAMPLE_AXES[name.removeprefix("reference_")])
-    for name in "test", "constant", "guide", "half_step":
+    for name in "test", "constant", "holdout", "holdout_constant", "guide", "half_step":
         _write_estimate(group, name, getattr(result, name))
     if result.checkpoint is not None:
         write_checkpoint(group.create_group("checkpoint"), result.checkpoint)
@@ -81,6 +81,8 @@ def read_result(group: h5py.Group) -> Result:
         samples=hdf5.get_arrays(group["samples"]) if "samples" in group else {},
         test=_read_estimate(group, "test", Estimate),
         constant=_read_estimate(group, "constant", Comparison),
+        holdout=_read_estimate(group, "holdout", Estimate),
+        holdout_constant=_read_estimate(group, "holdout_constant", Comparison),
         guide=_read_estimate(group, "guide", Comparison),
         half_step=_read_estimate(group, "half_step", Estimate),
         checkpoint=read_checkpoint(group["checkpoint"]) if "checkpoint" in group else None,

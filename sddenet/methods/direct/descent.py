@@ -282,11 +282,15 @@ class Descent:
             self.state.revived += 1
             self._begin(policy)
 
+    def may_end(self, span: range) -> bool:
+        """Whether the run may end with this round, before its longest."""
+        sharp = not self.softness.applies or self.schedule.sharpness(span.stop) == 1
+        return self.schedule.iterations is None and span.stop > self.schedule.rough_end and sharp
+
     def _end_round(self, span: range) -> None:
         state, policy, schedule = self.state, self.stepper.policy, self.schedule
         automatic, last = schedule.iterations is None, state.iteration >= schedule.ends[-1]
-        sharp = not self.softness.applies or schedule.sharpness(state.iteration) == 1
-        may_end = last or (automatic and span.stop > schedule.rough_end and sharp)
+        may_end = last or self.may_end(span)
         if schedule.steps:
             judgement = self.validation.judge_curve(self.curve, self.stepper.engine)
         else:

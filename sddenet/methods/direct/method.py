@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import warnings
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 from sddenet.engine.device import Device
@@ -19,6 +20,7 @@ from sddenet.results.result import Result, curve_arrays, curve_points
 from sddenet.support.errors import DivergenceError, StoppedWarning
 from sddenet.support.interrupts import Stop
 
+from . import holdout
 from .descent import Descent
 from .evidence import add_evidence
 from .halving import with_half_step
@@ -38,10 +40,11 @@ class GlobalMethod(Method[Result]):
     problem: Problem
 
     def __init__(
-        self, problem: Problem, policy: Any, start: Any, asked: dict[str, Any], half_step: bool, saved: Result | None
-    ) -> None:
+        self, problem: Problem, policy: Any, start: Any, asked: dict[str, Any], half_step: bool, saved: Result | None,
+        held_out: Problem | None = None,
+    ) -> None:  # fmt: skip
         default = network_from(saved.settings["network"]) if saved else network_of(problem, start, policy)
-        self.problem, self.given = problem, start
+        self.problem, self.given, self.held_out, self.saved = problem, start, held_out, saved
         if saved and "optimiser" not in saved.settings:  # format 1 had only Adam
             asked = asked | {"optimiser": asked["optimiser"] or "adam"}
         self.first, self.resolved, self.settings = resolve(
@@ -68,7 +71,19 @@ class GlobalMethod(Method[Result]):
         described = provenance.describe(self.model)
         cover(self.model, self.first, self.problem.solution)
         self.origin = read_start(self.model, self.given)
+        self._describe_holdout(described)
         return described
+
+    def _describe_holdout(self, described: dict[str, Any]) -> None:
+        self.held_model = self.finer_held_out = None
+        if self.held_out is not None:
+            self.held_model = holdout.holdout_model(self.held_out, self.model)
+            self.finer_held_out = self.finer and with_half_step(self.held_model)
+            described["holdout"] = holdout.described(self.held_model, described)
+            cover(self.held_model, self.first)
+        if self.saved:
+            changes = holdout.changes(self.saved.problem.get("holdout"), described.get("holdout"))
+            provenance.refuse_changes("the run", changes)
 
     def start(self, context: Context, saved: Result | None) -> None:
         self.stages = Stages(self.model, self.resolved, context, self.origin)
@@ -77,12 +92,17 @@ class GlobalMethod(Method[Result]):
             self.descent.curve = curve_points(saved.curve)
         else:
             self.stages.start(self.first)
+        checkpoint = saved.checkpoint.get("holdout") if saved and saved.checkpoint else None
+        self.holdout = self.held_model and holdout.Holdout(self.held_model, self.stages, checkpoint)
 
     @property
     def descent(self) -> Descent:
         return self.stages.descent
 
     def advance(self) -> Progress | None:
+        if self.holdout and self.holdout.due:
+            self.holdout.advance()
+            return None
         if not self.stages.advance():
             return None
         descent = self.descent
@@ -90,7 +110,7 @@ class GlobalMethod(Method[Result]):
 
     @property
     def done(self) -> bool:
-        return self.stages.done
+        return self.stages.done and not (self.holdout and self.holdout.due)
 
     def status(self) -> tuple[int, int, str]:
         descent = self.descent
@@ -98,7 +118,7 @@ class GlobalMethod(Method[Result]):
         return descent.state.iteration, descent.planned, self.stages.label or label
 
     def state(self) -> dict[str, Any]:
-        return self.stages.checkpoint()
+        return self.stages.checkpoint() | {"holdout": self.holdout and vars(self.holdout.state)}
 
     def result(self, problem: dict[str, Any]) -> Result:
         descent, state, notes = self.descent, self.descent.state, []
@@ -110,8 +130,9 @@ class GlobalMethod(Method[Result]):
             notes.append(f"A ReLU output was dead and had its weights' signs flipped ({state.revived} times).")
         if state.retreats:
             notes.append(f"Training diverged, went back and cut its learning rate ({state.retreats} times).")
+        curve = curve_arrays(descent.curve) | ({"holdout": self.holdout.curve()} if self.holdout else {})
         return Result(
-            descent.policy, problem, self.settings, provenance.library_versions(), curve_arrays(descent.curve),
+            descent.policy, problem, self.settings, provenance.library_versions(), curve,
             state.iteration, skipped=state.skipped + int(descent.stepper.optimiser.skipped),
             levelled_off=state.levelled_off, notes=notes,
         )  # fmt: skip
@@ -121,12 +142,14 @@ class GlobalMethod(Method[Result]):
             outcome.policy = replace(self.descent.state.good, problem=self.problem)
 
     def finish(self, outcome: Result) -> None:
-        context = self.descent.context
-        scorer, scores = add_evidence(outcome, self.descent, self.stages.tested(outcome.policy))
+        context, tested = self.descent.context, self.stages.tested(outcome.policy)
+        scorer, scores = add_evidence(outcome, self.descent, tested)
         if self.done and (reasons := doubts(outcome, self.descent, scorer.losses(scores))):
             outcome.levelled_off = None
             outcome.notes += reasons
         self.stages.conclude(outcome)
+        if self.holdout:
+            self.holdout.add_evidence(outcome, tested)
         if dead_outputs(self.descent.pilot, outcome.policy).any():
             outcome.notes.append(DEAD_OUTPUT)
             if context.ranks.rank == 0:
@@ -146,7 +169,8 @@ class GlobalMethod(Method[Result]):
             network, start = None, self.descent.policy
         options = replace(self.descent.context.options, callback=None, out=None, resume=False)
         with warnings.catch_warnings(action="ignore", category=StoppedWarning):
-            result = run(Result, lambda saved: GlobalMethod(problem, network, start, asked, False, saved), options)
+            method = partial(GlobalMethod, problem, network, start, asked, False, held_out=self.finer_held_out)
+            result = run(Result, method, options)
         if not result.finished:
             raise Stop
         return result
