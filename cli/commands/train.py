@@ -32,6 +32,7 @@ def _held_out(source: Any, values: dict[str, Any], words: tuple[str, ...]) -> An
 @click.option(
     "--guide", metavar="NAME", help="Whose paths Hybrid-Now starts on: global (default), constant or FILE.h5."
 )
+@click.option("--critic", metavar="NAME", help="Hybrid-Now's value network: mlp (default) or convex.")
 @click.option(
     "--holdout",
     multiple=True,

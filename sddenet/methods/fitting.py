@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import asdict, dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -19,10 +20,15 @@ from sddenet.optimisers.adam import clipped_adam
 from sddenet.optimisers.base import NewOptimiser
 from sddenet.optimisers.schedule import cosine_rate
 from sddenet.policies.networks import MLP
+from sddenet.policies.networks.mlp import SlopedMLP
 from sddenet.policies.policy import Policy, new_policy
-from sddenet.policies.scaling import Standardiser
+from sddenet.policies.scaling import OutputMap, Standardiser
 from sddenet.support.checks import Array
 from sddenet.support.errors import DivergenceError
+from sddenet.tracing.array import Traced
+from sddenet.tracing.graph import Graph, Node
+from sddenet.tracing.terms import STATE
+from sddenet.tracing.trace import record
 
 from .stepper import Stepper
 
@@ -56,12 +62,33 @@ class OneStep(Problem):
         return x[0]
 
 
+@functools.lru_cache(16)
+def _mapping_model(width: int, size: int) -> Model:
+    return Model(OneStep(np.zeros((1, width)), 1, lambda *step: 0.0, outputs=size))
+
+
+class RowMap:
+    """A traced function's `size` values on rows of a `width`, in float64. It runs as a rule, which needs no adjoint."""
+
+    def __init__(self, function: Callable[[Any], Any], width: int, size: int, device: Device) -> None:
+        nodes, _ = record(function, lambda: flattened(function(Traced(Node("term", width, (), STATE), (width,)))))
+        self.model = _mapping_model(width, size)
+        self.engine = new_engine(self.model, Graph(nodes[-1:]), device, "float64", CHECK_PATHS)
+
+    def __call__(self, rows: Array) -> Array:
+        sampler = Sampler(self.model, 0, "rows", "float64", history=rows[:, None])
+        return np.concatenate([part.u[:, 0].copy() for part in self.engine.recordings(sampler, range(len(rows)))])
+
+
 def map_rows(rows: Array, function: Callable[[Any], Any], size: int, device: Device) -> Array:
-    """A traced function's `size` values on every row, in float64. It runs as a rule, which needs no adjoint."""
-    model = Model(OneStep(np.zeros((1, rows.shape[1])), 1, lambda *step: 0.0, outputs=size))
-    engine = new_engine(model, lambda t, x, u: function(x.copy()), device, "float64", len(rows))
-    sampler = Sampler(model, 0, "rows", "float64", history=rows[:, None])
-    return np.concatenate([part.u[:, 0].copy() for part in engine.recordings(sampler, range(len(rows)))])
+    return RowMap(function, rows.shape[1], size, device)(rows)
+
+
+def sloped(policy: Policy) -> Policy:
+    """A network with one raw output, as one that follows that with its gradient in the observation."""
+    network, far = SlopedMLP(**asdict(policy.network)), np.full(len(policy.inputs) + 1, np.inf)
+    outputs = replace(OutputMap.clipping(-far, far), scale=np.append(1.0, policy.inputs.inverse_scale))
+    return replace(policy, network=network, outputs=outputs, past_controls=np.zeros((1, len(far))))
 
 
 def plain_mlp(network: Any, *allowed: str) -> bool:

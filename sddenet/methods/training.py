@@ -24,16 +24,17 @@ METHODS = "global", "hybrid"
 def training_method(
     problem: Problem, policy: Any, asked: dict[str, Any], saved: Result | None = None, *,
     method: str | None = None, start: Any = None, guide: Any = None, half_step: bool = False, mpi: bool = False,
-    holdout: Problem | None = None,
+    holdout: Problem | None = None, critic: Any = None,
 ) -> Method[Result]:  # fmt: skip
     """`asked` has each of `direct.settings.ASKED`, with None for the default."""
     before = saved.settings.get("method", "global") if saved else None
     method = checks.choice("method", method or before or "global", METHODS)
     provenance.refuse_changes("the run", provenance.differences({"method": before or method}, {"method": method}))
     if method == "global":
-        if guide is not None:
+        if guide is not None or critic is not None:
             raise ValueError(
-                "Only Hybrid-Now has a guide. Add --method hybrid (method='hybrid' in Python), or leave it out."
+                f"Only Hybrid-Now has a {'critic' if guide is None else 'guide'}. "
+                "Add --method hybrid (method='hybrid' in Python), or leave it out."
             )
         return GlobalMethod(problem, policy, start, asked, half_step, saved, holdout)
     unused = {"preset": asked["preset"], "start": start is not None, "half_step": half_step, "mpi": mpi}
@@ -42,7 +43,7 @@ def training_method(
         raise ValueError("Only the global method takes a holdout. Use that, or score the result with sd.evaluate.")
     if given := [name for name, value in unused.items() if value]:
         raise ValueError(f"Hybrid-Now has no use for {' or '.join(given)}. Leave that out, or use the global method.")
-    return HybridNow(problem, policy, guide, asked, saved)
+    return HybridNow(problem, policy, guide, critic, asked, saved)
 
 
 def train(
@@ -52,6 +53,7 @@ def train(
     method: str | None = None,
     start: Any = None,
     guide: Any = None,
+    critic: Any = None,
     holdout: Problem | None = None,
     iterations: int | None = None,
     batch_size: int | None = None,
@@ -78,6 +80,7 @@ def train(
     policy         A network, its name, or a trained policy to go on from.
     start          Where to begin: a rule `(t, x, u)`, a constant, or a policy for another horizon or grid.
     method, guide  "global", or "hybrid" for Hybrid-Now, which learns around the `guide`.
+    critic         Hybrid-Now's value network, or its name.
     holdout        The same problem on held-out data. It decides when to stop, and the result shows both figures.
     iterations, batch_size, learning_rate, optimiser, dtype, preset
                    How to train. By default, until training levels off.
@@ -96,7 +99,7 @@ def train(
     }  # fmt: skip
     new_method = partial(
         training_method, problem, policy, asked, method=method, start=start, guide=guide, half_step=half_step, mpi=mpi,
-        holdout=holdout,
+        holdout=holdout, critic=critic,
     )  # fmt: skip
     options = Options(device, threads, progress, callback, out, overwrite, resume, checkpoint_every, mpi)
     return run(Result, new_method, options)

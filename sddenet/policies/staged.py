@@ -13,8 +13,11 @@ from sddenet.model.trajectory import Trajectory
 from sddenet.support import checks
 from sddenet.support.checks import Array
 
+from .critic import Critic, Quadratic
 from .feedforward import Feedforward
 from .policy import Policy
+
+LARGEST_TERMINAL = 1e30  # that a critic reads
 
 
 def control_of(actor: Policy, observation: Any) -> Any:
@@ -25,7 +28,7 @@ def control_of(actor: Policy, observation: Any) -> Any:
 
 def finite_or_zero(terminal: Any) -> Any:
     """The terminal cost as a critic reads it. Before the horizon it need not be defined."""
-    return np.where(abs(terminal) < 1e30, terminal, 0.0)
+    return np.where(abs(terminal) < LARGEST_TERMINAL, terminal, 0.0)
 
 
 @dataclass(eq=False, kw_only=True, repr=False)
@@ -35,6 +38,7 @@ class StagedPolicy(Policy):
     actor_weights: Array  # (steps, weights)
     critic: Policy
     critic_weights: Array  # (steps, weights)
+    quadratics: Array | None = None  # (steps, numbers): the critics' other parts, if they are not networks alone
     residuals: Array  # (steps,): the root mean square error of each critic, on states that it was not fitted to
     start_value: float  # the first critic's mean over the histories
 
@@ -101,4 +105,7 @@ class StagedPolicy(Policy):
                 terminal = finite_or_zero(np.sum(self.problem.terminal(signals["x"])))
             terms = (signals[term.signal].read(term.at(k)) for term in self.critic.terms or [])
             rows.append(np.hstack([*terms, terminal]))
-        return np.asarray(Feedforward(self.critic.with_weights(self.critic_weights[k])).value(np.array(rows)))
+        inputs, network = np.array(rows), self.critic.with_weights(self.critic_weights[k])
+        if self.quadratics is None:
+            return np.asarray(Feedforward(network).value(inputs))
+        return np.asarray(Critic(network, Quadratic.from_flat(self.quadratics[k], inputs.shape[1])).value(inputs))

@@ -70,6 +70,8 @@ def read_policy(group: h5py.Group, kinds: dict[str, Any] = NETWORKS) -> Policy:
 def write_staged(group: h5py.Group, policy: StagedPolicy) -> None:
     hdf5.put_attributes(group, {"start_value": policy.start_value})
     hdf5.put_array(group, "residuals", policy.residuals, "step")
+    if policy.quadratics is not None:
+        hdf5.put_array(group, "quadratics", policy.quadratics, "step", "number")
     for name, first, weights in (
         ("actor", policy, policy.actor_weights),
         ("critic", policy.critic, policy.critic_weights),
@@ -79,10 +81,12 @@ def write_staged(group: h5py.Group, policy: StagedPolicy) -> None:
 
 
 def read_staged(group: h5py.Group) -> StagedPolicy:
-    actor, critic = (read_policy(group[name], {"mlp": MLP}) for name in ("actor", "critic"))
+    actor, critic = read_policy(group["actor"], {"mlp": MLP}), read_policy(group["critic"])
     arrays = hdf5.get_arrays(group)
     shapes = {"actor_weights": (actor.steps, actor.parameter_count), "residuals": (actor.steps,)}
     shapes["critic_weights"] = actor.steps, critic.parameter_count
+    if "quadratics" in arrays:
+        shapes["quadratics"] = actor.steps, arrays["quadratics"].shape[-1]
     if {name: array.shape for name, array in arrays.items()} != shapes:
         raise ValueError("the steps' weights do not fit their networks")
     return StagedPolicy(**actor.fields(), critic=critic, **arrays, **hdf5.get_attributes(group))

@@ -65,23 +65,30 @@ class Result:
     curve_reference: float | None = None  # the reference policy on the validation paths
     samples: dict[str, Array] = field(default_factory=dict)  # t, x, u, objective; reference_x, reference_u; value
     checkpoint: dict[str, Any] | None = None  # what an unfinished run needs to go on
+    stages: StagedPolicy | None = None  # Hybrid-Now's, if its guide was better and so is the policy
+
+    @property
+    def staged(self) -> StagedPolicy | None:
+        """Hybrid-Now's actors and critics."""
+        return self.policy if isinstance(self.policy, StagedPolicy) else self.stages
 
     def value(self, t: float, x: Any, u: Any = None) -> Array:
         """Hybrid-Now's value function at one time of the grid. See `StagedPolicy.value`."""
-        if not isinstance(self.policy, StagedPolicy):
+        if self.staged is None:
             raise ValueError("The global method learns no value function. Train with method='hybrid' for one.")
-        return self.policy.value(t, x, u)
+        return self.staged.value(t, x, u)
 
     @property
     def residuals(self) -> Array | None:
         """The root mean square error of each step's critic, or None for the global method."""
-        return self.policy.residuals if isinstance(self.policy, StagedPolicy) else None
+        return None if self.staged is None else self.staged.residuals
 
     def attach(self, problem: Problem) -> None:
         """Check the policy against the problem, and give it the code that a file cannot hold."""
         model = Model(problem)
         self.policy.on(model).observation(model)
         self.policy = replace(self.policy, problem=problem)
+        self.stages = self.stages and replace(self.stages, problem=problem)
 
     def measures(self) -> dict[str, Any]:
         """What a sweep tabulates."""
@@ -110,9 +117,9 @@ class Result:
             rows.append(("held-out data: gain over best constant", _gain(self.holdout_constant)))
         if self.guide:
             rows.append(("gain over the guide", _gain(self.guide)))
-        if isinstance(self.policy, StagedPolicy):
-            rows.append(("critic's value at time 0", f"{self.policy.start_value:.6g}"))
-            rows.append(("largest residual", f"{self.policy.residuals.max():.3g}"))
+        if self.staged:
+            rows.append(("critic's value at time 0", f"{self.staged.start_value:.6g}"))
+            rows.append(("largest residual", f"{self.staged.residuals.max():.3g}"))
         if self.half_step and self.test:
             sign, finer = -1 if self.problem["maximize"] else 1, self.half_step
             moved = finer.mean - self.test.mean + sign * (finer.penalty - self.test.penalty)
@@ -131,8 +138,8 @@ class Result:
         """Plain values, for JSON."""
         estimate = self.test.summary() if self.test else dict.fromkeys(("objective", "stderr", "gap"))
         constant, half_step = self.constant, self.half_step
-        if isinstance(self.policy, StagedPolicy):
-            estimate |= {"value": self.policy.start_value, "residual": float(self.policy.residuals.max())}
+        if self.staged:
+            estimate |= {"value": self.staged.start_value, "residual": float(self.staged.residuals.max())}
             estimate |= {"gain_over_guide": self.guide and -self.guide.difference}
         if self.holdout:
             other = self.holdout_constant

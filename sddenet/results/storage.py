@@ -55,9 +55,9 @@ def write_result(group: h5py.Group, result: Result) -> None:
     hdf5.put_attributes(group, {name: getattr(result, name) for name in _RUN_FACTS})
     for name in _DOCUMENTS:
         hdf5.put_json(group, name, getattr(result, name))
-    if isinstance(result.policy, StagedPolicy):
-        write_staged(group.create_group("stages"), result.policy)
-    else:
+    if result.staged:
+        write_staged(group.create_group("stages"), result.staged)
+    if not isinstance(result.policy, StagedPolicy):
         write_policy(group.create_group("policy"), result.policy)
     for name, values in result.curve.items():
         hdf5.put_array(group, f"curve/{name}", values, "point")
@@ -76,7 +76,8 @@ def read_result(group: h5py.Group) -> Result:
         if missing := set(keys.split()) - documents[name].keys():
             raise ValueError(f"its {name} lacks {', '.join(sorted(missing))}")
     return Result(
-        policy=read_staged(group["stages"]) if "stages" in group else read_policy(group["policy"]),
+        policy=read_policy(group["policy"]) if "policy" in group else read_staged(group["stages"]),
+        stages=read_staged(group["stages"]) if "policy" in group and "stages" in group else None,
         curve=hdf5.get_arrays(group["curve"]),
         samples=hdf5.get_arrays(group["samples"]) if "samples" in group else {},
         test=_read_estimate(group, "test", Estimate),

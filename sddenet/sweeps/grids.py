@@ -29,7 +29,7 @@ from sddenet.support.text import label, shown
 
 POLICY, TRAIN = "policy.", "train."
 FITTING = ("method", "iterations", "batch_size", "learning_rate", "dtype")
-TRAINING, SOLVING = (*FITTING, "guide", "risk", "optimiser", "preset", "test_paths"), (*FITTING, "rule")
+TRAINING, SOLVING = (*FITTING, "guide", "critic", "risk", "optimiser", "preset", "test_paths"), (*FITTING, "rule")
 HINTS = {name: f"Training settings are swept as {TRAIN}{name}." for name in (*TRAINING, *SOLVING)}
 HINTS |= {"seed": "Seeds are given with --seeds.", "policy": f"Networks are swept as {POLICY}kind."}
 RUNS = 10_000  # all are held in memory, and the file is written whole
@@ -110,7 +110,8 @@ class Point:
         asked: dict[str, Any] = {**self.settings(problem), "seed": 0}
         if isinstance(problem, PDE):
             return Solve(problem, self.network(), asked)
-        return training_method(problem, self.network(), asked, method=asked.pop("method"), guide=asked.pop("guide"))
+        chosen = {name: asked.pop(name) for name in ("method", "guide", "critic")}
+        return training_method(problem, self.network(), asked, **chosen)
 
     def describe(self, device: Device) -> dict[str, Any]:
         """What the file records of this point. Whatever its run would refuse is refused here."""

@@ -6,31 +6,43 @@ used in further operations, and differentiated again.
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable
+from types import CodeType
 from typing import Any
 
 import numpy as np
 
 from . import functions  # noqa: F401  (it registers the supported functions)
-from .array import Traced, join, lift, take
-from .graph import Node, ordered, smooth_args
+from .array import Traced, lift, take
+from .graph import Node, constant, ordered, smooth_args
 from .operations import ELEMENTWISE
-from .slopes import as_traced
+from .slopes import as_traced, sloped
 
 Shares = Callable[[Node, Any, int], Any]  # (a node, its adjoint, an argument's place) -> what that argument gets
 _NAMES = {name: getattr(np, name) for name in ("where", "sqrt", "exp", "log", "sin", "cos")}
 
 
+@functools.cache
+def _compiled(template: str) -> CodeType:
+    return compile(template.format(**{name: name for name in "ygabc"}), "<adjoint>", "eval")
+
+
 def _elementwise(node: Node, adjoint: Any, place: int) -> Any:
+    """An adjoint of zero gives a share of zero, even where the operation's slope is not finite."""
     operation, args = ELEMENTWISE[node.op], dict(zip("abc", map(as_traced, node.args), strict=False))
-    source = str(operation.adjoints[place]).format(**{name: name for name in "ygabc"})
-    share = eval(source, _NAMES, args | {"y": as_traced(node), "g": adjoint})
-    return share if operation.linear else np.where((adjoint == 0.0) & ~(abs(share) < np.inf), 0.0, share)
+    share = lift(eval(_compiled(operation.adjoints[place]), _NAMES, args | {"y": as_traced(node), "g": adjoint}))
+    is_scaling = node.op == "multiply" and node.args[1 - place].fixed and np.isfinite(node.args[1 - place].detail).all()
+    if operation.linear or is_scaling:
+        return share
+    guarded = Node("where", node.size, (adjoint.node, share.node, constant(np.zeros(1))))
+    return as_traced(sloped(guarded, share))
 
 
 def _view(node: Node, adjoint: Any, place: int) -> Any:
-    after = node.args[0].size - node.detail - node.size
-    return join([lift(np.zeros(node.detail)), adjoint, lift(np.zeros(after))])
+    index = np.full(node.args[0].size, -1)  # which gives zeros
+    index[node.detail : node.detail + node.size] = np.arange(node.size)
+    return take(adjoint, index)
 
 
 def _join(node: Node, adjoint: Any, place: int) -> Any:

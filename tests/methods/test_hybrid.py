@@ -17,17 +17,20 @@ from sddenet.engine.device import Device
 from sddenet.evaluation.scoring import trajectories
 from sddenet.methods.fitting import Fitter
 from sddenet.methods.hybrid.backward import BackwardPass
+from sddenet.methods.hybrid.lookahead import Labels, Lookahead
+from sddenet.methods.hybrid.regression import Regression
 from sddenet.methods.hybrid.simulator import WindowSimulator
 from sddenet.methods.hybrid.states import explore
 from sddenet.methods.hybrid.window import Window
 from sddenet.model.sampling import Sampler
 from sddenet.model.traced import Model
-from sddenet.policies.feedforward import Feedforward
+from sddenet.policies.critic import Critic, Quadratic
 from sddenet.policies.policy import constant_policy
 
 EXAMPLE = Path(__file__).parents[2] / "examples" / "local_control.py"
 NoisyControl = runpy.run_path(str(EXAMPLE))["NoisyControl"]
 CPU = Device("cpu", "", 1)
+SMOOTH = sd.MLP((6, 6), 0.0, "tanh")
 QUICK = {"method": "hybrid", "guide": "constant", "device": "cpu", "threads": 1, "test_paths": 16384}
 
 
@@ -78,18 +81,83 @@ def test_the_window_moves_as_the_problem_does():
         rows, cost, violation = simulator.step(rows, paths.u[:, k], paths.noise[:, k], k)
         objective, penalty = objective + cost, penalty + violation
         assert_allclose(rows[:, :3], paths.x[:, k + 1], rtol=1e-11, atol=1e-12)
-    assert_allclose(objective + simulator.for_critic(rows, model.steps)[:, -1], paths.objective, rtol=1e-11)
+    assert_allclose(objective + simulator.for_critic(rows)[:, -1], paths.objective, rtol=1e-11)
     assert paths.penalty.max() > 0
     assert_allclose(penalty, paths.penalty, rtol=1e-11)
 
 
+def lookahead_of(problem, k, guide):
+    """Up to a critic with random weights in both of its parts."""
+    simulator, rng = WindowSimulator(Window(Model(problem)), CPU), np.random.default_rng(0)
+    model, inputs = simulator.model, simulator.window.size + 1
+    fitter, shake = Fitter(CPU, "float64", 32, 0), np.full(model.m, 0.2)
+    stages = explore(simulator, fitter, constant_policy(model, guide), shake, (model.low, model.high), 1.0, 0)
+    quadratic = Quadratic.from_flat(0.3 * rng.standard_normal(2 + 5 * inputs), inputs)
+    later = Critic(random_policy(make(state_dim=inputs), SMOOTH), quadratic)
+    actor = random_policy(make(state_dim=inputs - 1, control_dim=model.m), SMOOTH)
+    return Lookahead(simulator, stages[k], k, later, 1.0, 100.0), actor
+
+
 def test_the_actors_gradient_through_a_critic_matches_differences():
-    simulator, network = mixed_simulator(), sd.MLP((6, 6), 0.0, "tanh")
-    fitter, guide = Fitter(CPU, "float64", 8, 0), constant_policy(simulator.model, [0.0, 0.5])
-    stages = explore(simulator, fitter, guide, np.array([0.2, 0.2]), Mixed.control_bounds, 1.0, 0)
-    critic = random_policy(make(state_dim=simulator.window.size + 1), network)
-    problem = BackwardPass(simulator, fitter, stages, None, 1.0).actor_problem(3, Feedforward(critic))
-    assert sd.gradcheck(problem, random_policy(problem, network), device="cpu", threads=1).error < 1e-6
+    problem = lookahead_of(Mixed(), 3, [0.0, 0.5])[0].actor_problem("float64")
+    assert sd.gradcheck(problem, random_policy(problem, SMOOTH), device="cpu", threads=1).error < 1e-6
+
+
+def scalar(terminal):
+    return make(drift=lambda t, x, u: u + np.sin(u.lag(0.5)), diffusion=lambda t, x, u: 0.5 + u**2, terminal=terminal)
+
+
+def test_the_slopes_that_a_critic_learns_are_those_of_its_values():
+    lookahead, actor = lookahead_of(scalar(lambda x: np.sum(np.where(x > 0, x, -3 * x))), 2, 0.3)
+    cases, moves = lookahead.cases(1024, np.random.default_rng(0)), 1e-7 * np.eye(3, lookahead.width)
+    labels, trusted = lookahead.labels(actor, cases)
+    up, down = ([lookahead.labels(actor, cases + side * move)[0].values for move in moves] for side in (1, -1))
+    assert_allclose(labels.slopes[:, :3].T, np.subtract(up, down) / 2e-7, atol=1e-6)
+    assert_array_equal(labels.terminal_slopes[:, 0], np.where(cases[:, 0] > 0, 1, -3))
+    assert trusted  # though the kink is written as a comparison
+
+
+def test_slopes_are_set_aside_where_the_values_jump():
+    lookahead, actor = lookahead_of(scalar(lambda x: np.sum(np.where(x > 0, x + 1, -3 * x))), 2, 0.3)
+    assert not lookahead.labels(actor, lookahead.cases(1024, np.random.default_rng(0)))[1]
+
+
+def test_slopes_settle_a_quadratic_with_more_weights_than_states():
+    """Of its 1,891 weights, 300 states leave none open. One slope is noisy, and two states are far off."""
+    rng, size = np.random.default_rng(0), 60
+    hessian, linear = np.cov(rng.standard_normal((size, 80))) - np.eye(size), rng.standard_normal(size)
+
+    def labelled(rows):
+        terminal = np.sin(rows).sum(axis=1)
+        values = 2 * terminal + np.sum(rows @ hessian * rows, axis=1) + rows @ linear + 5
+        slopes = 2 * np.cos(rows) + 2 * rows @ hessian + linear
+        return np.column_stack([rows, terminal]), Labels(values, slopes, np.cos(rows))
+
+    inputs, labels = labelled(1 + rng.standard_normal((300, size)))
+    labels.slopes[:, 0] += rng.standard_normal(300)
+    labels.slopes[:2] += 1e4
+    later = Critic(random_policy(make(state_dim=size + 1), SMOOTH), Quadratic.of_terminal(size + 1, size))
+    quadratic = Regression(inputs, labels, later, True).settled(later).quadratic
+    inputs, labels = labelled(1 + rng.standard_normal((100, size)))
+    assert abs(quadratic.slopes(inputs, labels.terminal_slopes) - labels.slopes)[:, 1:].max() < 0.02
+    assert abs(quadratic.value(inputs) - labels.values).max() < 0.05 * labels.values.std()
+
+
+@pytest.mark.slow
+def test_a_linear_problem_with_a_long_window_is_solved_from_a_constant_guide():
+    problem = sd.problems.LinearQuadratic(dim=4, steps=12)
+    result = sd.train(problem, **QUICK)
+    assert abs(result.test.gap) < 1e-3
+    assert result.summary()["value"] == pytest.approx(problem.optimal_cost, rel=0.01)
+
+
+@pytest.mark.slow
+def test_a_kinked_cost_with_a_lead_time_reaches_the_base_stock_rule():
+    problem = runpy.run_path(str(EXAMPLE.with_name("inventory.py")))["Inventory"](steps=12)
+    result = sd.train(problem, **QUICK | {"guide": None})
+    assert result.policy is result.staged
+    assert abs(result.test.gap) < 1e-3
+    assert result.summary()["value"] == pytest.approx(result.test.mean, rel=0.02)
 
 
 def test_a_control_in_the_noise_reaches_the_riccati_optimum():
@@ -202,15 +270,36 @@ def test_its_own_observation_noise_and_bounds_and_a_terminal_cost_that_starts_in
     assert abs(assert_matches_reference(Betting(), result.policy).u).max() <= 1
 
 
-def test_the_command_takes_a_saved_guide(delayed, tmp_path):
+@pytest.fixture
+def idle_actors(monkeypatch):
+    monkeypatch.setattr("sddenet.methods.hybrid.backward.fit_actor", lambda lookahead, seen, actor, *rest: actor)
+
+
+def test_the_command_takes_a_saved_guide(delayed, tmp_path, idle_actors):
     delayed.save(tmp_path / "guide.h5")
     arguments = f"--problem {__file__}:Delayed --method hybrid --iterations 2 --threads 1 --device cpu --json".split()
-    arguments += ["--guide", str(tmp_path / "guide.h5"), "--out", str(tmp_path / "run.h5"), "--hidden", "32,32"]
+    arguments += ["--guide", str(tmp_path / "guide.h5"), "--out", str(tmp_path / "run.h5"), "--critic", "mlp"]
     summary = json.loads(CliRunner().invoke(train, arguments, catch_exceptions=False).stdout)
     saved = sd.load(tmp_path / "run.h5")
-    assert (summary["method"], summary["value"]) == ("hybrid", saved.policy.start_value)
-    assert saved.guide.mean == pytest.approx(delayed.test.mean, rel=0.05)
-    assert "guide's policy is better" in summary["notes"][-1]  # than that of two iterations a fit
+    assert (summary["method"], summary["value"]) == ("hybrid", delayed.policy.start_value)
+    assert_array_equal(saved.policy.actor_weights, delayed.policy.actor_weights)
+    assert "the policy is the guide's" in summary["notes"][-1]
+
+
+def test_a_better_guide_is_returned_with_the_value_function(tmp_path, idle_actors):
+    result = sd.train(Delayed(), iterations=2, out=tmp_path / "run.h5", **QUICK | {"guide": None})
+    loaded = sd.load(tmp_path / "run.h5", Delayed())
+    assert (loaded.policy.network.kind, loaded.guide.difference) == ("lstm", 0)
+    assert abs(loaded.test.gap) < 0.005
+    assert "the policy is the guide's" in loaded.notes[0]
+    assert_array_equal(loaded.value(0, [0.0, 1.0]), result.value(0, [0.0, 1.0]))
+    assert repr(loaded) == repr(result)
+
+
+def test_a_better_rule_is_only_reported(idle_actors):
+    result = sd.train(Delayed(), iterations=2, **QUICK | {"guide": Delayed().solution})
+    assert result.policy is result.staged
+    assert "cannot take its place" in result.notes[0]
 
 
 @pytest.mark.parametrize(
@@ -223,6 +312,9 @@ def test_the_command_takes_a_saved_guide(delayed, tmp_path):
         ({"policy": sd.MLP(window=0.5)}, "Only hidden, activation"),
         ({"policy": sd.MLP(())}, "with hidden layers"),
         ({"preset": "paper", "half_step": True}, "no use for preset or half_step"),
+        ({"critic": sd.LSTM()}, "critic cannot be"),
+        ({"critic": sd.MLP(lipschitz=1)}, "critic cannot be"),
+        ({"method": "global", "guide": None, "critic": "mlp"}, "Only Hybrid-Now has a critic"),
         ({"resume": True}, "name the run's file"),
         ({"iterations": 0}, "iterations must be at least 1"),
         ({"guide": "const"}, "Did you mean 'constant'"),

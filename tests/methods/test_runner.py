@@ -25,6 +25,7 @@ RUNS = {
     "corrected": (partial(sd.solve, HJB(2, steps=3)), {"iterations": 4}),
     "multistep": (partial(sd.solve, Merton(steps=3)), {"method": "multistep", "iterations": 4}),
 }
+RUNS["two passes"] = RUNS["hybrid"][0], RUNS["hybrid"][1] | {"guide": "constant"}
 SLOW = [pytest.param(name, marks=pytest.mark.slow) for name in ("dbdp2", "corrected", "multistep")]
 each_method = pytest.mark.parametrize("name", ["hybrid", "deep-bsde", *SLOW])
 
@@ -48,7 +49,7 @@ def assert_same(outcome, expected):
         assert_array_equal(outcome.curve["objective"], expected.curve["objective"])
 
 
-@each_method
+@pytest.mark.parametrize("name", ["two passes", "deep-bsde", *SLOW])
 def test_stopping_at_every_point_changes_nothing(name, out):
     (run, settings), points = RUNS[name], []
     expected = run(callback=points.append, **settings, **CPU)

@@ -1,45 +1,35 @@
 """One backward pass of Hybrid-Now: dynamic programming with an actor and a critic for each step.
 
 From the horizon back, the actor minimises the step's cost plus the next critic's value, and the critic is
-then fitted to that sum. Both start from the networks of the step after. Inside, lower values are better.
+then fitted to that sum. Both start from those of the step after. Inside, lower values are better.
 """
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import Any
 
 import numpy as np
 
-from sddenet.methods.fitting import Fit, Fitter, Loss, OneStep
+from sddenet.methods.fitting import Fitter, OneStep
 from sddenet.model.sampling import generator
 from sddenet.model.traced import Model
-from sddenet.policies.feedforward import Feedforward
-from sddenet.policies.networks import MLP
+from sddenet.policies.critic import Critic, Quadratic
+from sddenet.policies.networks import Network
 from sddenet.policies.policy import Policy, new_policy
 from sddenet.policies.scaling import Standardiser
-from sddenet.policies.staged import StagedPolicy, control_of
+from sddenet.policies.staged import StagedPolicy
 from sddenet.support.checks import Array
-from sddenet.support.errors import REMEDY, DivergenceError
 
-from .critic import fit_critic, rescaled
+from .actor import fit_actor
+from .critic import fit_critic
+from .effort import Effort
+from .lookahead import Lookahead
 from .simulator import WindowSimulator
-from .states import Stage, penalty_cap
+from .states import Stage
 
-FIRST_FIT = 10  # times the iterations of the later fits, which start warm
-LATER_RATE = 0.3  # of the first fit's
-REFITS, TRAVELLING = 3, 0.4  # an actor is fitted again if a weight went that share of the way that Adam could take it
-HELD_OUT = 8  # one state in so many is kept from the critic, to measure its residual
-
-
-class _Acting(OneStep):
-    def __init__(self, rows: Array, read: Callable[[Any], Any], loss: Loss, model: Model) -> None:
-        super().__init__(rows, 1, loss, outputs=model.m, noises=model.noises)
-        self._read = read
-
-    def observe(self, t: float, x: Any, u: Any) -> Any:
-        return self._read(x.copy())
+MOST_AXES = 128  # of a critic's sum of squares
+TRUSTED = 100.0  # times the band, for an actor whose critic needs no network, and so should hold beyond its data
 
 
 @dataclass(frozen=True)
@@ -50,101 +40,64 @@ class Fitted:
     critic: Policy
     actor_weights: Sequence[Array] = ()
     critic_weights: Sequence[Array] = ()
+    quadratics: Sequence[Array] = ()
     residuals: Sequence[float] = ()
 
 
+@dataclass
 class BackwardPass:
-    """`scaled` gives the actors their network and output map. `spread` is that of the paths' costs."""
+    simulator: WindowSimulator
+    fitter: Fitter
+    stages: list[Stage]
+    scaled: Policy  # it gives the actors their network and output map
+    spread: float  # of the paths' costs
+    index: int  # among all passes begun
+    trusting: bool  # whether a band may be widened
 
-    def __init__(
-        self, simulator: WindowSimulator, fitter: Fitter, stages: list[Stage], scaled: Policy, spread: float
-    ) -> None:
-        self.simulator, self.stages, self.scaled, self.spread = simulator, stages, scaled, spread
-        self.model, self.window, self.fitter = simulator.model, simulator.window, fitter
-        self.seen = [simulator.for_actor(stage.rows, k) for k, stage in enumerate(stages)]
-        self.brownian = self.model.problem.noise is None
+    def __post_init__(self) -> None:
+        self.model, self.window = self.simulator.model, self.simulator.window
+        self.seen = [self.simulator.for_actor(stage.rows, k) for k, stage in enumerate(self.stages)]
 
-    def _network(self, network: MLP, inputs: Sequence[Array], outputs: int) -> Policy:
+    def _network(self, network: Network, inputs: Sequence[Array], outputs: int) -> Policy:
         model = Model(OneStep(inputs[0], inputs[0].shape[1], lambda *step: 0.0, outputs=outputs))
-        policy = new_policy(model, network, False, generator(self.fitter.seed, "weights", self.fitter.iteration))
+        policy = new_policy(model, network, False, generator(self.fitter.seed, "weights", self.index))
         return replace(policy, inputs=Standardiser.of(*inputs), clock=np.zeros(1))
 
-    def begin(self, network: MLP) -> Fitted:
-        """A constant actor, and a critic that is exactly the terminal cost, which is its last input."""
-        actor = replace(self._network(network, self.seen, self.model.m), outputs=self.scaled.outputs)
-        critic = self._network(MLP(network.hidden, 0.0), [stage.inputs for stage in self.stages], 1)
-        weights, layout = critic.flat_weights(), critic.layout
-        layout.output_column(weights, self.window.size)[...] = 1 / critic.inputs.inverse_scale[-1]
-        layout.output_column(weights, layout.one)[...] = critic.inputs.centre[-1]
-        return Fitted(actor, critic.with_weights(weights).with_outputs(scale=np.array([self.model.sign])))
+    def begin(self, actor: Network, critic: Network) -> Fitted:
+        """A convex critic does not read the terminal cost, which need not be convex."""
+        first = replace(self._network(actor, self.seen, self.model.m), outputs=self.scaled.outputs)
+        inputs = [stage.rows if getattr(critic, "convex", False) else stage.inputs for stage in self.stages]
+        return Fitted(first, self._network(critic, inputs, 1))
 
-    def actor_problem(self, k: int, later: Feedforward) -> OneStep:
-        """An actor would exploit the critic's errors away from its data, so it is held to the stage's band."""
-        model, window, stage = self.model, self.window, self.stages[k]
-        bands = np.mean(stage.high - stage.low, axis=0, dtype=float)
-        stiffness = self.spread / model.steps / np.where(bands > 0, bands, 1.0) ** 2
+    def _earliest(self, fitted: Fitted) -> Critic:
+        """Before any step is fitted, it is exactly the terminal cost."""
+        size = self.window.size
+        if len(fitted.quadratics):
+            return Critic(fitted.critic, Quadratic.from_flat(fitted.quadratics[0], size + 1))
+        rank = min(size, MOST_AXES) if len(fitted.critic.inputs) > size else 1  # a convex one uses none
+        return Critic(fitted.critic, Quadratic.of_terminal(size + 1, rank).times(self.model.sign))
 
-        def cost(row: Any, control: Any, noise: Any) -> Any:
-            _, low, high, own_noise = np.split(row, window.size + model.m * np.arange(3))
-            inside = np.clip(control, low, high)
-            following, cost, penalty = window.step(row, inside, noise * model.h**0.5 if self.brownian else own_noise, k)
-            value = later.value(np.append(following, window.terminal(following, k + 1)))
-            value = value if window.fade == 1 else window.fade * value
-            return cost + penalty + value + stiffness @ (control - inside) ** 2
-
-        rows = np.hstack([stage.rows, stage.low, stage.high, *([] if self.brownian else [stage.noise])])
-        return _Acting(rows, lambda row: window.for_actor(row, k), cost, model)
-
-    def _actor(self, k: int, actor: Policy, later: Policy, iterations: int, peak: float) -> Policy:
-        """The best control may jump from one step to the next, and then a warm start needs higher rates."""
-        problem = self.actor_problem(k, Feedforward(later))
-        for rate in peak * 2.0 ** np.arange(1 + REFITS):
-            before = actor.weights["output"]
-            actor, _ = Fit(self.fitter, problem, actor, iterations, rate, f"the actor of step {k}").finish()
-            if abs(actor.weights["output"] - before).max() < TRAVELLING * rate * iterations / 2:
-                break
-        return actor
-
-    def _targets(self, k: int, actor: Policy, later: Feedforward) -> Array:
-        """Each state's cost from here on. Opposite Brownian increments cancel most of its noise."""
-        stage, noises = self.stages[k], [self.stages[k].noise]
-        if self.brownian:
-            fresh = generator(self.fitter.seed, "targets", self.fitter.iteration).standard_normal(stage.noise.shape)
-            noises = [side * self.model.h**0.5 * fresh for side in (1, -1)]
-        controls = np.clip(control_of(actor, self.seen[k]), stage.low, stage.high)
-        rows, controls = (np.tile(part, (len(noises), 1)) for part in (stage.rows, controls))
-        following, costs, penalties = self.simulator.step(rows, controls, np.vstack(noises), k)
-        penalties = np.minimum(penalties, penalty_cap(penalties, self.spread))
-        totals = costs + penalties + self.window.fade * later.value(self.simulator.for_critic(following, k + 1))
-        return np.asarray(totals.reshape(len(noises), -1).mean(axis=0))
-
-    def _critic(self, k: int, actor: Policy, later: Policy, iterations: int, peak: float) -> tuple[Policy, float]:
-        """The critic of step k, and its residual."""
-        inputs, targets = self.stages[k].inputs, self._targets(k, actor, Feedforward(later))
-        finite = np.isfinite(targets)
-        if 2 * finite.sum() < len(finite):
-            raise DivergenceError(f"Under the actor of step {k}, most costs are not finite. {REMEDY}")
-        inputs, targets, held = inputs[finite], targets[finite], max(finite.sum() // HELD_OUT, 1)
-        critic = fit_critic(
-            self.fitter, later, inputs[held:], targets[held:], iterations, peak, f"the critic of step {k}"
-        )
-        return critic, float(np.sqrt(np.mean((Feedforward(critic).value(inputs[:held]) - targets[:held]) ** 2)))
-
-    def extended(self, fitted: Fitted, iterations: int, peak: float) -> Fitted:
+    def extended(self, fitted: Fitted, effort: Effort) -> Fitted:
         """With one more step."""
-        k = self.model.steps - 1 - len(fitted.residuals)
-        effort = (iterations, LATER_RATE * peak) if len(fitted.residuals) else (FIRST_FIT * iterations, peak)
-        actor = self._actor(k, fitted.actor, fitted.critic, *effort)
-        critic, residual = self._critic(k, actor, fitted.critic, *effort)
-        actors = (actor.flat_weights(), *fitted.actor_weights)
-        critics = (rescaled(critic, 1.0).flat_weights(), *fitted.critic_weights)
-        return Fitted(actor, critic, actors, critics, (residual, *fitted.residuals))
+        k, later = self.model.steps - 1 - len(fitted.residuals), self._earliest(fitted)
+        widening = TRUSTED if self.trusting and not later.quadratic.gain else 1.0
+        lookahead = Lookahead(self.simulator, self.stages[k], k, later, self.spread, widening)
+        rng = generator(self.fitter.seed, "labels", self.index, k)
+        actor = fit_actor(lookahead, self.seen[k], fitted.actor, self.fitter, effort, rng)
+        critic, residual = fit_critic(lookahead, actor, self.fitter, effort, rng)
+        return Fitted(
+            actor,
+            critic.network,
+            (actor.flat_weights(), *fitted.actor_weights),
+            (critic.network.flat_weights(), *fitted.critic_weights),
+            (critic.quadratic.flat(), *fitted.quadratics),
+            (residual, *fitted.residuals),
+        )
 
     def policy(self, fitted: Fitted) -> StagedPolicy:
-        """Once every step is fitted."""
+        """Once every step is fitted. Its values have the objective's own sign."""
         model, actor, terms = self.model, fitted.actor, self.window.terms
-        critic = rescaled(fitted.critic, 1.0).with_outputs(scale=np.array([model.sign]))
-        critic = replace(critic, terms=terms, state_dim=model.n, problem=None)
+        quadratics = [Quadratic.from_flat(flat, self.window.size + 1).times(model.sign) for flat in fitted.quadratics]
         first = replace(
             self.scaled, inputs=actor.inputs, weights=actor.weights, windowed=actor.windowed,
             terms=terms if model.observe is None else None, problem=model.problem, clock=np.zeros(model.steps),
@@ -152,8 +105,9 @@ class BackwardPass:
         return StagedPolicy(
             **first.fields(),
             actor_weights=np.stack(fitted.actor_weights),
-            critic=critic,
+            critic=replace(fitted.critic, terms=terms, state_dim=model.n, problem=None),
             critic_weights=np.stack(fitted.critic_weights),
+            quadratics=np.stack([quadratic.flat() for quadratic in quadratics]),
             residuals=np.array(fitted.residuals),
-            start_value=float(Feedforward(critic).value(self.stages[0].inputs).mean()),
+            start_value=model.sign * float(self._earliest(fitted).value(self.stages[0].inputs).mean()),
         )

@@ -1,60 +1,87 @@
-"""Fitting a critic: Adam shapes the hidden layers, and least squares settles the output layer."""
+"""Fitting a critic to values and slopes. Least squares comes first, and the network learns what that leaves."""
 
 from __future__ import annotations
 
-import dataclasses
+import math
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
-from sddenet.methods.fitting import Fit, Fitter, OneStep
-from sddenet.policies.feedforward import Feedforward
+from sddenet.methods.fitting import Fit, Fitter, OneStep, sloped
+from sddenet.optimisers.soap import Soap
+from sddenet.policies.critic import Critic
 from sddenet.policies.policy import Policy
 from sddenet.support.checks import Array
+from sddenet.support.errors import REMEDY, DivergenceError
 
-from .states import gram
+from .effort import Effort
+from .lookahead import Lookahead
+from .regression import Regression
 
-
-def rescaled(critic: Policy, scale: float) -> Policy:
-    """The same function, with its output in units of `scale`."""
-    output = critic.weights["output"] * (critic.outputs.scale[0] / scale)
-    return dataclasses.replace(critic, weights=critic.weights | {"output": output}).with_outputs(
-        scale=np.array([scale])
-    )
-
-
-def _design(critic: Policy, inputs: Array) -> Array:
-    """What the output layer reads: the inputs, an idle clock, a one and the last hidden layer."""
-    standard, hidden, _ = Feedforward(critic).features(inputs)
-    return np.hstack([standard, np.broadcast_to([0.0, 1.0], (len(inputs), 2)), hidden])
+HELD_OUT = 8  # one state in so many is kept from the critic, to measure its errors
+TOLERANCE = 0.02  # of the slopes' size: errors that add up to less over all steps are left
+SMALLEST_SLOPE = 0.01  # of the slopes' mean variance: no slope counts as varying less
+SLOPE_WEIGHT = 4.0  # of all slopes together in the network's loss, where the value has 1
+SHARE = 0.5  # of an actor's iterations, as slopes and SOAP make each count for more
+LEAST_GAIN = 0.3  # of the values' errors, so that the network's steps are large enough to mend them
 
 
-def _settled(critic: Policy, design: Array, targets: Array) -> Policy:
-    """Weights that the data say nothing of stay as they are."""
-    output = critic.weights["output"][0]
-    change = np.linalg.solve(
-        gram(design), design.T @ (targets / critic.outputs.scale[0] - design @ output) / len(design)
-    )
-    return dataclasses.replace(critic, weights=critic.weights | {"output": (output + change)[None]})
+def _variances(values: Array, slopes: Array, regression: Regression) -> Array:
+    """Mean squares of the values, and then of the slopes in standard units, which are zero if those are not in use."""
+    of_slopes = np.einsum("i,ij,ij->j", regression.shares, slopes, slopes) * regression.scales**2
+    of_slopes += SMALLEST_SLOPE * of_slopes.mean()
+    return np.append(regression.shares @ values**2, of_slopes * regression.with_slopes)
 
 
-def _misfit(row: Any, value: Any, noise: Any) -> Any:
-    return (row[-2] * value[0] - row[-1]) ** 2
+def _trained(
+    critic: Critic, regression: Regression, variances: Array, fitter: Fitter, effort: Effort, what: str
+) -> Critic:
+    """Each label's error counts against its present `variances`, or small slopes that steer the actor would be lost."""
+    inputs, labels, quadratic = regression.inputs, regression.labels, critic.quadratic
+    read, size = len(critic.network.inputs), labels.slopes.shape[1]
+    error = float(np.sqrt(variances[0] or variances.max()))
+    gain = max(quadratic.gain, LEAST_GAIN * error) if quadratic.gain else error
+    shares = np.append(1.0, np.full(size, SLOPE_WEIGHT / size))
+    factors = np.sqrt(np.divide(shares, variances, out=0 * shares, where=variances > 0))
+    factors *= gain * np.append(1.0, regression.scales)
+    targets = labels.values - quadratic.value(inputs), labels.slopes - quadratic.slopes(inputs, labels.terminal_slopes)
+    parts = [inputs[:, :read], len(inputs) * regression.shares, np.column_stack(targets) / gain]
+
+    def misfit(row: Any, outputs: Any, noise: Any) -> Any:
+        _, weight, wanted, terminal_slopes = np.split(row, [read, read + 1, read + size + 2])
+        if not critic.convex:
+            outputs = np.append(outputs[0], outputs[1:-1] + outputs[-1] * terminal_slopes)
+        errors = factors * (outputs - wanted)
+        return weight[0] * (errors @ errors)
+
+    rows = np.column_stack(parts if critic.convex else [*parts, labels.terminal_slopes]).astype(fitter.dtype)
+    problem, (iterations, peak) = OneStep(rows, read, misfit, noises=1), effort.of(warm=bool(quadratic.gain))
+    network, _ = Fit(
+        fitter, problem, sloped(critic.network), math.ceil(SHARE * iterations), peak, what, Soap, paired=False
+    ).finish()
+    return Critic(replace(critic.network, weights=network.weights), quadratic._replace(gain=gain))
+
+
+def _leaves_nothing(variances: Array, regression: Regression, steps: int) -> bool:
+    """Whether all slopes are as good as met. The values then follow, whatever the noise in their labels."""
+    sizes = _variances(regression.labels.values, regression.labels.slopes, regression)
+    return regression.with_slopes and bool(np.all(variances[1:] <= (TOLERANCE / steps) ** 2 * sizes[1:]))
 
 
 def fit_critic(
-    fitter: Fitter, critic: Policy, inputs: Array, targets: Array, iterations: int, peak: float, what: str
-) -> Policy:
-    """Far-out states count for less, as their targets are the noisiest."""
-    design, linear = _design(critic, inputs), inputs.shape[1] + 2
-    weights = 1 / (1 + np.mean(design[:, : inputs.shape[1]] ** 2, axis=1))
-    design, targets = weights[:, None] * design, weights * targets
-    critic = _settled(critic, design, targets)
-    # Adam's steps are sized for what a linear fit leaves over, which is often a small part of the value.
-    plain = design[:, :linear]
-    rest = targets - plain @ np.linalg.solve(gram(plain), plain.T @ targets / len(plain))
-    critic = rescaled(critic, max(np.std(rest / weights), 1e-4 * np.std(targets / weights)) or critic.outputs.scale[0])
-    rows = np.column_stack([inputs, weights, targets]).astype(fitter.dtype)
-    problem = OneStep(rows, inputs.shape[1], _misfit, outputs=1, noises=1)
-    critic, _ = Fit(fitter, problem, critic, iterations, peak, what).finish()
-    return _settled(critic, weights[:, None] * _design(critic, inputs), targets)
+    lookahead: Lookahead, actor: Policy, fitter: Fitter, effort: Effort, rng: np.random.Generator
+) -> tuple[Critic, float]:
+    """The step's critic, which starts from the later one, and the error of its values on other states."""
+    inputs, k = lookahead.stage.inputs.astype(float), lookahead.k
+    labels, with_slopes = lookahead.labels(actor, lookahead.cases(len(inputs), rng))
+    finite = np.flatnonzero(np.isfinite(labels.values + labels.slopes.sum(axis=1) + labels.terminal_slopes.sum(axis=1)))
+    if 2 * len(finite) < len(inputs):
+        raise DivergenceError(f"Under the actor of step {k}, most costs are not finite. {REMEDY}")
+    tested, learned = np.split(finite, [len(finite) // HELD_OUT])
+    regression = Regression(inputs[learned], labels.part(learned), lookahead.later, with_slopes)
+    critic = regression.settled(lookahead.later)
+    variances = _variances(*regression.errors(critic), regression)
+    if variances.any() and not _leaves_nothing(variances, regression, lookahead.model.steps):
+        critic = regression.settled(_trained(critic, regression, variances, fitter, effort, f"the critic of step {k}"))
+    return critic, float(np.sqrt(np.mean((labels.values[tested] - critic.value(inputs[tested])) ** 2)))

@@ -10,6 +10,7 @@ import numpy as np
 
 from sddenet.engine.base import Scores
 from sddenet.engine.device import Device
+from sddenet.evaluation.intervals import mean_and_error
 from sddenet.evaluation.scorer import Scorer, as_policy
 from sddenet.evaluation.scoring import cover, trajectories
 from sddenet.methods.calibration import initialise_scaling
@@ -27,7 +28,7 @@ from sddenet.model.sampling import generator
 from sddenet.model.step import Rule
 from sddenet.model.traced import Model
 from sddenet.optimisers.schedule import PEAK_RATE, Schedule
-from sddenet.policies.networks import LSTM, MLP, as_network, network_from
+from sddenet.policies.networks import LSTM, MLP, Network, as_network, network_from
 from sddenet.policies.networks.base import default_units
 from sddenet.policies.policy import Policy, constant_policy, new_policy
 from sddenet.policies.staged import StagedPolicy
@@ -37,7 +38,9 @@ from sddenet.support import checks
 from sddenet.support.checks import Array
 from sddenet.support.errors import DivergenceError
 
-from .backward import FIRST_FIT, BackwardPass, Fitted
+from .backward import BackwardPass, Fitted
+from .critic import SHARE
+from .effort import FIRST_FIT, Effort
 from .simulator import WindowSimulator
 from .states import explore
 from .window import Window
@@ -46,11 +49,18 @@ DEFAULTS = {"iterations": 200, "batch_size": 256, "learning_rate": 0.01}
 GUIDES = "global", "constant"
 GUIDE_ITERATIONS = 500
 PASSES, SETBACKS = 6, 1  # at most; a setback is a pass that ends worse than the policy it explored with
-SHAKE = 0.5  # of the first pass, in the control's scales
+SHAKE, FINE_SHAKE = 0.5, 0.2  # of the first pass, in the control's scales; the second is round a trained guide
 FADE, RETREAT = 0.7, 0.35  # what is left of the shake after a gain, and after a setback
-AGREEMENT, DOUBT = 1e-3, 0.05  # of the spread of the paths' costs
+# As shares of the spread of the paths' costs:
+AGREEMENT = 1e-3  # a pass that loses less is as good as its guide
+SMALL_GAIN = 5e-3  # after which another pass would gain next to nothing
+DOUBT = 0.05  # an error of the value at time 0 that is worth a note
 VALIDATION_PATHS, VALUED_PATHS = 16_384, 16
 MOST_UNITS = 128  # in a default layer
+SIGNIFICANT = 2.0  # standard errors
+RETURNED = "So the policy is the guide's. If you need no value function, use the global method."
+KEPT = "The guide cannot take its place, being a rule or free of the actors' limits."
+INACCURATE = "The critics' value is far from the simulated one, so they are not accurate. Try a larger batch."
 
 
 def _refuse_risk(risk: Risk | None) -> None:
@@ -94,23 +104,23 @@ def _network(model: Model, network: Any) -> MLP:
     return cast(MLP, replace(network, hidden=network.hidden or (units, units), window=0.0))
 
 
-def _sample_values(scorer: Scorer, policy: StagedPolicy, count: int) -> Array:
+def _critic(given: Any, actors: MLP) -> Network:
+    """By default it has the actors' widths, and is smooth, as its slopes are what they learn from."""
+    network = as_network(given, MLP(activation="tanh"))
+    if not (plain_mlp(network) and network.lipschitz is None):
+        raise ValueError(
+            f"Hybrid-Now's critic cannot be {network!r}. Give sd.Convex(), or an sd.MLP with hidden layers, "
+            "of which only hidden and activation are set."
+        )
+    return replace(network, hidden=network.hidden or actors.hidden, window=0.0)
+
+
+def _sample_values(scorer: Scorer, result: Result, staged: StagedPolicy) -> Array:
     """The critics along the first sample paths."""
-    model = scorer.model
-    sample = trajectories(model, policy.rule(model), scorer.sampler, min(count, VALUED_PATHS), scorer.device)
+    model, count = scorer.model, min(len(result.samples["x"]), VALUED_PATHS)
+    sample = trajectories(model, as_policy(model, result.policy), scorer.sampler, count, scorer.device)
     pasts = (np.concatenate([sample.history[:, :-1], sample.x[:, : k + 1]], axis=1) for k in range(model.steps))
-    return np.column_stack([policy.value(model.times[k], x, sample.u[:, :k]) for k, x in enumerate(pasts)])
-
-
-def _doubts(result: Result, policy: StagedPolicy, sign: float, spread: float) -> list[str]:
-    assert result.test is not None
-    assert result.guide is not None
-    notes, achieved = [], result.test.mean + sign * result.test.penalty
-    if abs(policy.start_value - achieved) > DOUBT * spread + 4 * result.test.stderr:
-        notes.append("The critics' value is far from the simulated one, so they are not accurate. Try a larger batch.")
-    if result.guide.difference > DOUBT * spread / 10 + 4 * result.guide.difference_stderr:
-        notes.append("The guide's policy is better. If you need no value function, use the global method.")
-    return notes
+    return np.column_stack([staged.value(model.times[k], x, sample.u[:, :k]) for k, x in enumerate(pasts)])
 
 
 @dataclass(frozen=True)
@@ -123,6 +133,7 @@ class HybridState:
     agreed: bool = False
     best: StagedPolicy | None = None
     best_loss: float = math.inf
+    behind: float = 0.0  # by how much the best pass is worse than the first guide, if that is significant
     fitted: Fitted | None = None  # of the pass under way
     notes: list[str] = field(default_factory=list)
 
@@ -133,19 +144,23 @@ class HybridNow(Method[Result]):
     problem: Problem
     small = True
 
-    def __init__(self, problem: Problem, policy: Any, guide: Any, asked: dict[str, Any], saved: Result | None) -> None:
+    def __init__(
+        self, problem: Problem, policy: Any, guide: Any, critic: Any, asked: dict[str, Any], saved: Result | None
+    ) -> None:
         self.problem, self.model, asked = problem, Model(problem), with_saved(asked, saved)
         _refuse_risk(as_risk(asked["risk"]))
         _refuse_members(self.model)
         default = network_from(saved.settings["network"]) if saved else MLP()
         self.network = _network(self.model, as_network(policy, default))
+        self.critic = _critic(saved.settings.get("critic") if saved and critic is None else critic, self.network)
         asked |= {name: value for name, value in DEFAULTS.items() if asked[name] is None}
         _, self.resolved, self.settings = resolve(problem, self.network, asked)
         self.given = None if guide is None or isinstance(guide, str) else as_policy(self.model, guide)
+        self.trained = getattr(guide, "policy", guide)  # as it was given, since a staged policy runs as a rule
         named = saved.settings["guide"] if saved and guide is None else "given"
         if self.given is None and (guide is not None or not saved):
             named = checks.choice("guide", guide or "global", GUIDES)
-        self.settings |= {"method": "hybrid", "guide": named, "half_step": False}
+        self.settings |= {"method": "hybrid", "guide": named, "critic": self.critic.settings(), "half_step": False}
 
     def describe(self, device: Device) -> dict[str, Any]:
         self.model.require_control()
@@ -168,6 +183,7 @@ class HybridNow(Method[Result]):
             self.descent.start(LSTM(bounds=self.network.bounds))
             return
         self.descent.restore(saved.checkpoint["descent"])
+        self.descent.curve = curve_points(saved.checkpoint["guide_curve"])
         fitted = restored(Fitted, saved.checkpoint["fitted"]) if "fitted" in saved.checkpoint else None
         self.current = replace(restored(HybridState, saved.checkpoint), fitted=fitted)
         self.curve, self.fitter.iteration = curve_points(saved.curve), self.current.iteration
@@ -209,22 +225,25 @@ class HybridNow(Method[Result]):
         bounds, simulator = (fresh.outputs.low, fresh.outputs.high), WindowSimulator(self.window, self.context.device)
         scaled = initialise_scaling(pilot, fresh, np.clip(controls.mean(axis=(0, 1)), *bounds), scales)
         stages = explore(simulator, self.fitter, guide, state.shake * scales, bounds, self.spread, state.passes)
-        return BackwardPass(simulator, self.fitter, stages, scaled, self.spread)
+        return BackwardPass(
+            simulator, self.fitter, stages, scaled, self.spread, state.passes + state.setbacks, not state.setbacks
+        )
 
     def _advance_pass(self) -> CurvePoint | None:
         """Fit one step, or judge a pass that has fitted them all."""
         state, self._pass = self.current, self._pass or self._new_pass()
-        fitted = state.fitted or self._pass.begin(self.network)
+        fitted = state.fitted or self._pass.begin(self.network, self.critic)
         if len(fitted.residuals) < self.model.steps:
-            fitted = self._pass.extended(fitted, self.settings["iterations"], self.settings["learning_rate"])
+            fitted = self._pass.extended(fitted, Effort(self.settings["iterations"], self.settings["learning_rate"]))
             self.current = replace(state, fitted=fitted, iteration=self.fitter.iteration)
             return None
         policy = self._pass.policy(fitted)
         losses, point = self._validated(policy, "a pass's policy")
-        gain, loss = float(np.mean(self.losses - losses)), float(losses.mean())
-        state = replace(state, passes=state.passes + 1, agreed=abs(gain) <= AGREEMENT * self.spread)
-        if loss < state.best_loss:
-            state = replace(state, best=policy, best_loss=loss)
+        gain, error = mean_and_error(self.losses - losses, group=self.descent.validation.sampler.group)
+        state = replace(state, passes=state.passes + 1, agreed=-AGREEMENT <= gain / self.spread <= SMALL_GAIN)
+        if (loss := float(losses.mean())) < state.best_loss:  # so only the first guide can still be better
+            is_behind = -gain > max(AGREEMENT * self.spread, SIGNIFICANT * error)
+            state = replace(state, best=policy, best_loss=loss, behind=-gain if is_behind else 0.0)
         gained = loss < self.losses.mean()
         self.losses = losses if gained else self.losses
         self._end_pass(state, gained)
@@ -243,7 +262,10 @@ class HybridNow(Method[Result]):
             self.descent.advance()
         elif state.guide_loss is None:
             self.losses, point = self._validated(self.first_guide)
-            self.current = replace(state, guide_loss=float(self.losses.mean()))
+            is_trained = self.settings["guide"] == "global" or isinstance(self.trained, Policy)
+            self.current = replace(
+                state, guide_loss=float(self.losses.mean()), shake=FINE_SHAKE if is_trained else SHAKE
+            )
         else:
             try:
                 point = self._advance_pass()
@@ -259,34 +281,56 @@ class HybridNow(Method[Result]):
         return Progress(planned=self.status()[1], policy=self.policy, **point._asdict())
 
     @property
+    def _substitute(self) -> Policy | None:
+        """The first guide, if the passes are worse and it can take their place.
+
+        A rule cannot be saved, and a guide need not keep to the limits that were set for the actors.
+        """
+        limited = self.network.lipschitz is not None or (self.network.bounds and self.settings["guide"] != "global")
+        guide = self.trained if isinstance(self.trained, StagedPolicy) else self.first_guide
+        return guide if self.current.behind and isinstance(guide, Policy) and not limited else None
+
+    @property
     def policy(self) -> Policy:
         """Until a pass has ended, that of the global descent."""
-        return replace(self.current.best or self.descent.policy, problem=self.problem)
+        return replace(self._substitute or self.current.best or self.descent.policy, problem=self.problem)
 
     @property
     def done(self) -> bool:
         return self.current.agreed or self.current.passes == PASSES or self.current.setbacks > SETBACKS
 
     def status(self) -> tuple[int, int, str]:
-        done, length = self.fitter.iteration, 2 * self.settings["iterations"] * (self.model.steps + FIRST_FIT - 1)
-        label = "guide" if self.current.guide_loss is None else f"pass {self.current.passes + 1}"
-        return done, done if self.done else (done // length + 1) * length, label
+        """A pass plans for every descent, though least squares may make some needless."""
+        state, done = self.current, self.fitter.iteration
+        left = self.model.steps - len(state.fitted.residuals) if state.fitted else self.model.steps + FIRST_FIT - 1
+        planned = done + math.ceil((1 + SHARE) * self.settings["iterations"]) * left
+        return done, done if self.done else planned, "guide" if state.guide_loss is None else f"pass {state.passes + 1}"
 
     def state(self) -> dict[str, Any]:
         fitted = self.current.fitted
-        return vars(self.current) | {"fitted": fitted and vars(fitted), "descent": self.descent.checkpoint()}
+        guide = {"descent": self.descent.checkpoint(), "guide_curve": curve_arrays(self.descent.curve)}
+        return vars(self.current) | {"fitted": fitted and vars(fitted)} | guide
 
     def result(self, problem: dict[str, Any]) -> Result:
         state, versions = self.current, provenance.library_versions()
         notes = [WIDENED, *state.notes] if self.descent.state.widened else [*state.notes]
+        policy = self.policy
+        if state.behind:
+            outcome = RETURNED if self._substitute else KEPT
+            notes.append(f"The best pass is worse than the guide, by {state.behind:.2g} on validation paths. {outcome}")
+        stages = None if isinstance(policy, StagedPolicy) else state.best and replace(state.best, problem=self.problem)
         return Result(
-            self.policy, problem, self.settings, versions, curve_arrays(self.curve), state.iteration,
-            levelled_off=state.agreed or None, notes=notes,
+            policy, problem, self.settings, versions, curve_arrays(self.curve), state.iteration,
+            levelled_off=state.agreed or None, notes=notes, stages=stages,
         )  # fmt: skip
 
     def finish(self, outcome: Result) -> None:
         scorer, scores = add_evidence(outcome, self.descent, self.model)
         outcome.guide = scorer.compare(scores, scorer.scores(self.first_guide, "the guide"))
-        if isinstance(outcome.policy, StagedPolicy):
-            outcome.samples["value"] = _sample_values(scorer, outcome.policy, len(outcome.samples["x"]))
-            outcome.notes += _doubts(outcome, outcome.policy, self.model.sign, self.spread)
+        if (staged := outcome.staged) and (test := outcome.test):
+            outcome.samples["value"] = _sample_values(scorer, outcome, staged)
+            if (
+                abs(staged.start_value - test.mean - self.model.sign * test.penalty)
+                > DOUBT * self.spread + 4 * test.stderr
+            ):
+                outcome.notes.append(INACCURATE)

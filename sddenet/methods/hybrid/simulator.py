@@ -2,16 +2,18 @@
 
 from __future__ import annotations
 
+from functools import cached_property
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from sddenet.engine import new_engine
 from sddenet.engine.device import Device
-from sddenet.methods.fitting import map_rows
+from sddenet.methods.fitting import RowMap, map_rows
 from sddenet.model.sampling import Sampler
 from sddenet.policies.policy import constant_policy
 from sddenet.support.checks import Array
+from sddenet.tracing.derivative import value_and_slope
 
 from .window import Window
 
@@ -45,5 +47,18 @@ class WindowSimulator:
         own = self.model.observe
         return rows if own is None else map_rows(rows, lambda row: self.window.for_actor(row, k), own.size, self.device)
 
-    def for_critic(self, rows: Array, k: int) -> Array:
-        return np.column_stack([rows, map_rows(rows, lambda row: self.window.terminal(row, k), 1, self.device)])
+    def for_critic(self, rows: Array) -> Array:
+        """Before the horizon."""
+        return np.column_stack([rows, self._terminal(rows)])
+
+    def _terminal_cost(self, row: Any) -> Any:
+        return self.window.terminal(row, 0)
+
+    @cached_property
+    def _terminal(self) -> RowMap:
+        return RowMap(self._terminal_cost, self.window.size, 1, self.device)
+
+    @cached_property
+    def terminal_slopes(self) -> RowMap:
+        size = self.window.size
+        return RowMap(lambda row: value_and_slope(self._terminal_cost, row)[1], size, size, self.device)

@@ -18,11 +18,12 @@ from sddenet.support.errors import REMEDY, DivergenceError
 
 from .simulator import WindowSimulator
 
-FEWEST_BATCHES, MOST_BATCHES = 16, 128  # of paths, that a pass learns on
+FEWEST_BATCHES, MOST_BATCHES = 16, 32  # of paths, that a pass learns on
 VALUES = 2**16  # between those, it has as many batches as paths fit in so many numbers
 LASTING = 0.5  # of a shake: the part that stays the same along a path
 WIDEST_BAND = 100.0  # in shakes
 PROBED = 8  # one path in so many also steps without its shake, to show how far a shake moves the state
+RARE = 0.005  # of the paths
 RIDGE = 1e-6
 
 
@@ -31,9 +32,10 @@ def gram(features: Array) -> Array:
     return np.asarray(features.T @ features / len(features) + RIDGE * np.eye(features.shape[1]))
 
 
-def penalty_cap(penalties: Array, spread: float) -> float:
-    """A rare penalty beyond this would drown all that a critic has to learn."""
-    return max(spread, float(np.quantile(np.where(np.isfinite(penalties), penalties, 0.0), 0.9)))
+def _penalty_cap(penalties: Array, spread: float) -> float:
+    """Rare penalties are left out, as a few states would otherwise decide a critic's shape."""
+    penalties = np.where(np.isfinite(penalties), penalties, 0.0)
+    return max(spread, float(np.quantile(penalties, 0.9))) if np.mean(penalties > 0) >= RARE else 0.0
 
 
 def _feedback(rows: Array, controls: Array) -> Array:
@@ -52,16 +54,22 @@ def _visibility(rows: Array, moves: Array) -> float:
 
 @dataclass
 class Stage:
-    """One step's states. Controls from `low` to `high` lead to states like the next stage's."""
+    """One step's states. Controls within `band` of `middle` lead to states like the next stage's."""
 
     inputs: Array  # the critic's: each row, and then its terminal cost
     noise: Array
-    low: Array
-    high: Array
+    middle: Array
+    band: Array  # (control_dim,)
+    bounds: tuple[Array, Array]
+    penalty_cap: float  # a penalty beyond this would drown all that a critic has to learn
 
     @property
     def rows(self) -> Array:
         return self.inputs[:, :-1]
+
+    def ends(self, widening: float) -> list[Array]:
+        """The lowest and the highest controls of a band so many times as wide."""
+        return [np.clip(self.middle + side * widening * self.band, *self.bounds) for side in (-1, 1)]
 
 
 def _replacements(good: Array, k: int, rng: np.random.Generator) -> Array:
@@ -97,18 +105,19 @@ def explore(
         planned, noise = guided.u[twins, k], guided.noise[twins, k]
         middle = np.clip(planned + (rows - unperturbed) @ _feedback(unperturbed, planned), *bounds)
         shaken = np.clip(middle + shake * (lasting + rng.standard_normal(middle.shape)), *bounds)
-        inputs = simulator.for_critic(rows, k)
+        inputs = simulator.for_critic(rows)
 
         # One launch moves the shaken paths, their twins, and the probed ones without their shake.
         starts, controls = np.vstack([rows, unperturbed, rows[probed]]), np.vstack([shaken, planned, middle[probed]])
         moved = simulator.step(starts, controls, np.vstack([noise, noise, noise[probed]]), k)
         rows, unperturbed, unshaken = np.split(moved.rows, [paths, 2 * paths])
         penalties = moved.penalties[:paths]
-        kept = _replacements(np.isfinite(rows).all(axis=1) & (penalties <= penalty_cap(penalties, spread)), k, rng)
+        cap = _penalty_cap(penalties, spread)
+        kept = _replacements(np.isfinite(rows).all(axis=1) & (penalties <= cap), k, rng)
 
         # The less a shake shows in the next states, the further an actor may stray and still land among them.
         visibility = _visibility(rows[kept], rows[probed] - unshaken) / model.m**0.5
         band = shake / np.clip(visibility, 1 / WIDEST_BAND, 1.0)
-        parts = inputs, noise, np.clip(middle - band, *bounds), np.clip(middle + band, *bounds)
-        stages.append(Stage(*(part.astype(fitter.dtype) for part in parts)))
+        inputs, noise, middle = (part.astype(fitter.dtype) for part in (inputs, noise, middle))
+        stages.append(Stage(inputs, noise, middle, band, bounds, cap))
     return stages

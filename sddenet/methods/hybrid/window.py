@@ -10,7 +10,8 @@ import numpy as np
 from sddenet.model.delays import Signal
 from sddenet.model.step import flattened, shaped
 from sddenet.model.traced import Model
-from sddenet.policies.staged import finite_or_zero
+from sddenet.policies.staged import LARGEST_TERMINAL
+from sddenet.tracing.interpret import STEPS
 from sddenet.tracing.terms import FOREVER, STATE, Term, unique
 
 LARGEST = 600  # numbers in a row
@@ -63,6 +64,8 @@ class Window:
         self.ends = np.cumsum([0, *(model.term_size(term) for term in self.terms)]).tolist()
         self.size = self.ends[-1]
         self.fade = math.exp(-model.members.discount * model.h)  # what the next step's value is worth now
+        graphs = [model.step, model.terminal, *([model.observe] if model.observe else [])]
+        self.may_jump = any(node.op in STEPS for graph in graphs for node in graph.nodes)
         self._kernels: dict[Any, Any] = {}
 
     def _signal(self, name: str, current: Any, row: Any, k: int | None) -> _Known:
@@ -81,7 +84,8 @@ class Window:
     def terminal(self, row: Any, k: int) -> Any:
         """The terminal cost, were step k the horizon."""
         value = shaped(self.model.problem.terminal(self._x(row, None)), 1, "")[0]
-        return value if k == self.model.steps else finite_or_zero(value)
+        limit, otherwise = (np.inf, np.nan) if k == self.model.steps else (LARGEST_TERMINAL, 0.0)
+        return np.where(abs(value) < limit, value, otherwise)  # one form at all steps, so one kernel
 
     def for_actor(self, row: Any, k: int) -> Any:
         model = self.model
