@@ -22,6 +22,7 @@ class Sizes(NamedTuple):
     steps: int
     warm: int  # frames before time 0
     first_frame: int  # the adjoint ends here, as no weight has a part in earlier ones
+    earliest: int  # the first step whose state has an adjoint: 1, unless the history's is wanted too
     learned_end: int  # from this step on, the adjoint passes through the weights but gives them no gradient
     origin: int  # points of a trajectory before time 0
     history_points: int
@@ -36,9 +37,15 @@ class Sizes(NamedTuple):
     activation: int
     seeded: int  # units that start from the oldest state
     has_cell: int
-    layer_count: int
-    product_count: int  # layers, with their mirror images
+    layer_count: int  # of a network whose kernels are written out, the output layer last
+    product_count: int  # layers with their mirror images, or those of a traced cell
+    opening_count: int  # further layers, of a traced network's opening, whose rows are in the paths buffer
     weight_count: int
+    parameters: int  # rows at the start of the paths buffer, which end each path's history
+    parameters_at: int  # in a history
+    tilts: int  # the last of those, on which a risk's level depends
+    population: int
+    common: int  # the last noises, which its members share
 
 
 class FrameRows(NamedTuple):
@@ -80,6 +87,8 @@ class Offsets(NamedTuple):
     maps: int
     observe: int
     step: int
+    cell: int
+    opening: int
     terminal: int
     numbers: int
     times: int
@@ -108,6 +117,7 @@ class GraphPlaces(NamedTuple):
     indices: int
     work: int  # its first row of `work`
     kept: int  # whether its values are still there when its adjoint needs them
+    last: int  # of its stages, between which a population's means are taken
 
 
 class TermPlaces(NamedTuple):
@@ -149,6 +159,7 @@ class Layer(NamedTuple):
     weights: int
     rectified: int = 0  # whether its output goes through a ReLU
     rectified_source: int = 0  # whether its input has come through one
+    repeats: int = 1  # inputs that it is applied to, which lie end to end, as do its outputs
 
 
 class LayerStorage(NamedTuple):
@@ -177,6 +188,23 @@ class BlockPlaces(NamedTuple):
     paths_at: int
 
 
+class Phase(NamedTuple):
+    """What every tile of a population does between two exchanges: the legs from `first` to `last` of its program."""
+
+    first: int
+    last: int
+    taken: int  # rows of means that it starts from
+    given: int  # rows that it leaves to be averaged
+
+
+class Leg(NamedTuple):
+    """One part of a frame's work. The frame is -1 for the start, and the one at the horizon for the end."""
+
+    backward: int
+    frame: int
+    part: int
+
+
 def _struct(*parts: Any) -> Any:
     """How a kernel reads the integers of these records, laid end to end."""
     return np.dtype([(name, np.int32) for part in parts for name in part._fields], align=True)
@@ -184,13 +212,16 @@ def _struct(*parts: Any) -> Any:
 
 PLAN, LAYER = _struct(Sizes, FrameRows, BufferRows, Offsets, TargetSizes), _struct(Layer, LayerStorage)
 GRAPH, TERM, TRACK, BLOCK = map(_struct, (GraphPlaces, TermPlaces, TrackPlaces, BlockPlaces))
+PHASE, LEG = _struct(Phase), _struct(Leg)
 LAYER_SIZE, TERM_SIZE, TRACK_SIZE = len(LAYER.names), len(TERM.names), len(TRACK.names)
+PHASE_SIZE, LEG_SIZE = len(PHASE.names), len(LEG.names)
 
 LAG, MEMORY, WEIGHTED, MATRIX = range(4)  # kinds of term
 INDEPENDENT, GIVEN, EVEN = range(3)  # sources of the increments
-STEP_SIZE, NOISE_SCALE, SIGN, PENALTY, RISK_SLOPE, RISK_LEVEL = range(6)  # reals at `plan.numbers`
+STEP_SIZE, NOISE_SCALE, SIGN, PENALTY, RISK_SLOPE, RISK_LEVEL = range(6)  # reals at `plan.numbers`; then the tilts'
 COST, SHORTFALL, APPLIED = range(3)  # rows of a step's outputs
 OBJECTIVE, VIOLATION, WEIGHT, RESULT_ROWS = range(4)  # what a tile reports for each path
+OPENING = -(2**30)  # as a step, for what a network computes once for each path
 GRADIENT_FRAMES = 4  # a power of two: frames that the CPU adds to the gradient at once, while they are in cache
 
 
@@ -211,9 +242,9 @@ class Job(NamedTuple):
 
     key0: int  # the noise stream
     key1: int
-    first: int  # index in that stream of the launch's first path
+    first: int  # index in that stream of the launch's first path, or population
     count: int  # type: ignore[assignment]
-    paired: int  # 1 if paths 2i and 2i + 1 share a history and have opposite noise
+    paired: int  # 1 if paths 2i and 2i + 1, or such populations, share a history and have opposite noise
     history_stride: int  # 0 if all paths share one history
     source: int  # of the increments
     risk: int

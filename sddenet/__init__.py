@@ -14,6 +14,8 @@ if not (Path(__file__).parent / "kernels").is_dir():
 _HOMES = {
     "model.pde": ["PDE"],
     "model.problem": ["Problem", "thread_safe"],
+    "model.random": ["Random"],
+    "model.population": ["mean"],
     "model.control_sets": ["Simplex", "Choice", "Interval"],
     "policies.networks": ["LSTM", "GRU", "PeepholeLSTM", "MLP"],
     "policies.policy": ["Policy"],
@@ -44,6 +46,7 @@ __all__ = [
     "PeepholeLSTM",
     "Policy",
     "Problem",
+    "Random",
     "Result",
     "Simplex",
     "Solution",
@@ -52,6 +55,7 @@ __all__ = [
     "gradcheck",
     "load",
     "load_sweep",
+    "mean",
     "plot",
     "problems",
     "simulate",
@@ -69,7 +73,9 @@ if TYPE_CHECKING:
     from .methods.training import train
     from .model.control_sets import Choice, Interval, Simplex
     from .model.pde import PDE
+    from .model.population import mean
     from .model.problem import Problem, thread_safe
+    from .model.random import Random
     from .model.risk import CVaR, Entropic, MeanVariance
     from .plotting.figures import plot
     from .policies.networks import LSTM, MLP

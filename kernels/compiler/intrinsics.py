@@ -229,6 +229,11 @@ def _to_word(context: Any, builder: Any, signature: Any, args: Any) -> Any:
     return builder.fptosi(args[0], signature.return_type.llvm)
 
 
+@defines(p.to_index, lambda x: types.int64)
+def _to_index(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+    return builder.sext(builder.fptosi(_lane(builder, args[0], 0), INT32), INT64)
+
+
 def _from_library(name: str) -> None:
     @defines(getattr(p, name), same_type)
     def codegen(context: Any, builder: Any, signature: Any, args: Any) -> Any:

@@ -201,7 +201,7 @@ def _comparison(name: str, symbol: str) -> None:
 
 
 for _name, _instruction in {
-    "add": "add", "sub": "sub", "mul": "mul", "truediv": "div",
+    "add": "add", "sub": "sub", "mul": "mul", "truediv": "div", "floordiv": "udiv",
     "and": "and_", "or": "or_", "xor": "xor", "lshift": "shl", "rshift": "lshr",
 }.items():  # fmt: skip
     _arithmetic(_name, _instruction)

@@ -2,9 +2,12 @@
 
 A share always covers the same tiles and has its own gradient, so the result does not depend on
 which thread took it. The caller takes shares too, so it never waits for a thread that is asleep.
+
+Populations run in *gangs* of tiles, which advance together. A gang holds whole populations if there are enough of
+them to go round. Otherwise all the shares go in *lockstep*: the last to end a phase posts the next.
 """
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -20,11 +23,13 @@ from sddenet.kernels.language.primitives import (
     pause,
     pointer,
     restore_mode,
+    scalars,
     struct_at,
     tile_width,
 )
-from sddenet.kernels.layout import PLAN, RESULT_ROWS, Job, Tile
-from sddenet.kernels.rollout.loop import rollout
+from sddenet.kernels.layout import PHASE, PHASE_SIZE, PLAN, RESULT_ROWS, Job, Tile
+from sddenet.kernels.rollout.loop import Function, rollout
+from sddenet.kernels.rollout.population import Pool, average, run_phase
 from sddenet.kernels.targets.cpu.gradients import unpack
 from sddenet.kernels.targets.cpu.tiles import Tape
 
@@ -41,6 +46,7 @@ _CHANGING = *Job._fields, *LaunchInputs._fields
 _STANDING = (
     "shares sums_size frames_size mask saved_size saved_rows shift "
     "ints reals paths frames saved scratch results sums gradients "  # addresses of buffers
+    "gang lockstep phases pool_size means_size program pool means "  # for populations
     "observe cell step terminal"  # and of functions
 )
 ORDER = np.dtype([(name, np.int64) for name in (*_CHANGING, *_STANDING.split())], align=True)
@@ -49,57 +55,119 @@ SPINS = 2_000  # about a millisecond: longer than the gap between two training s
 
 
 @inline
-def _run_share(board: Rows, share: int, rows: Rows, reals: Rows, ints: Rows) -> None:
-    o = struct_at(board[ORDER_START:], ORDER)
-    job = Job(o.key0, o.key1, o.first, o.count, o.paired, o.history_stride, o.source, o.risk, o.backward, o.recording)
-    ints = pointer(o.ints, ints)
-    plan, width = struct_at(ints, PLAN), tile_width(rows)
-    sums, frames = pointer(o.sums, rows)[share * o.sums_size :], pointer(o.frames, rows)[share * o.frames_size :]
-    scratch = pointer(o.scratch, rows)[share * plan.scratch_size :]
-    for i in range(o.sums_size if o.fresh else 0):
-        sums[i] = 0.0
-    each = (job.count + width - 1) // width
-    tiles = each * o.policies
-    for index in range(tiles * share // o.shares, tiles * (share + 1) // o.shares):
-        slot = index if job.recording else share
-        tile = Tile(
-            plan,
-            ints,
-            pointer(o.reals, reals),
-            pointer(o.weights, reals)[index // each * plan.weight_count :],
-            pointer(o.paths, rows)[slot * plan.paths_size :],
-            scratch,
-            pointer(o.results, rows)[index * RESULT_ROWS :],
-        )
-        saved = pointer(o.saved, rows)[slot * o.saved_size :]
-        rollout(
-            tile, Tape(frames, o.mask, sums, saved, o.saved_rows, o.shift), job,
-            pointer(o.history, reals), pointer(o.noise, reals), index % each * width,
-            function(o.observe), function(o.cell), function(o.step), function(o.terminal),
-        )  # fmt: skip
-    if job.backward:
-        unpack(
-            as_numbers(pointer(o.gradients, rows))[share * plan.weight_count :], plan, ints, sums, scratch[plan.ring :]
-        )
+def _job(o: Any) -> Job:
+    return Job(o.key0, o.key1, o.first, o.count, o.paired, o.history_stride, o.source, o.risk, o.backward, o.recording)
 
 
 @inline
-def work(board: Rows, post: int, helper: bool, rows: Rows, reals: Rows, ints: Rows) -> None:
-    """Post `post` shares, if any, and take some. The three pointers only carry their types.
+def _memory(o: Any, share: int, slot: int, index: int, each: int, rows: Rows, reals: Rows, ints: Rows) -> Any:
+    """Tile number `index` and its tape. It works in the `slot`, and if it is recorded, leaves its paths in its own."""
+    plan, kept = struct_at(pointer(o.ints, ints), PLAN), index if o.recording else slot
+    tile = Tile(
+        plan,
+        pointer(o.ints, ints),
+        pointer(o.reals, reals),
+        pointer(o.weights, reals)[index // each * plan.weight_count :],
+        pointer(o.paths, rows)[kept * plan.paths_size :],
+        pointer(o.scratch, rows)[slot * plan.scratch_size :],
+        pointer(o.results, rows)[index * RESULT_ROWS :],
+    )
+    frames, saved = pointer(o.frames, rows)[slot * o.frames_size :], pointer(o.saved, rows)[kept * o.saved_size :]
+    return tile, Tape(frames, o.mask, pointer(o.sums, rows)[share * o.sums_size :], saved, o.saved_rows, o.shift)
+
+
+@inline
+def _begin_share(o: Any, share: int, rows: Rows) -> None:
+    sums = pointer(o.sums, rows)[share * o.sums_size :]
+    for i in range(o.sums_size if o.fresh else 0):
+        sums[i] = 0.0
+
+
+@inline
+def _end_share(o: Any, share: int, slot: int, rows: Rows, ints: Rows) -> None:
+    ints = pointer(o.ints, ints)
+    plan = struct_at(ints, PLAN)
+    if o.backward and plan.earliest > 0:
+        gradient = as_numbers(pointer(o.gradients, rows))[share * plan.weight_count :]
+        spare = pointer(o.scratch, rows)[slot * plan.scratch_size + plan.ring :]
+        unpack(gradient, plan, ints, pointer(o.sums, rows)[share * o.sums_size :], spare)
+
+
+@inline
+def run_paths(o: Any, share: int, later: int, rows: Rows, reals: Rows, ints: Rows) -> None:
+    width = tile_width(rows)
+    each = (o.count + width - 1) // width
+    tiles = each * o.policies
+    _begin_share(o, share, rows)
+    for index in range(tiles * share // o.shares, tiles * (share + 1) // o.shares):
+        tile, tape = _memory(o, share, share, index, each, rows, reals, ints)
+        rollout(
+            tile, tape, _job(o), pointer(o.history, reals), pointer(o.noise, reals), index % each * width,
+            function(o.observe), function(o.cell), function(o.step), function(o.terminal),
+        )  # fmt: skip
+    _end_share(o, share, share, rows, ints)
+
+
+@inline
+def _run_gang(
+    o: Any, share: int, policy: int, begin: int, end: int, turn: int, rows: Rows, reals: Rows, ints: Rows
+) -> None:
+    """One phase of a policy's tiles from `begin` to `end`. Phases use the pool's two halves in turn."""
+    members, width = struct_at(pointer(o.ints, ints), PLAN).population, tile_width(rows)
+    program, each, populations = pointer(o.program, ints), (o.count + width - 1) // width, o.count // members
+    phase, tiles = struct_at(program[turn * PHASE_SIZE :], PHASE), each * o.policies
+    pool, means = pointer(o.pool, rows)[policy * each :], pointer(o.means, rows)[share * o.means_size :]
+    numbers = as_numbers(means)
+    for row in range(phase.taken):
+        values = as_numbers(pool[(1 - turn % 2) * o.pool_size + row * tiles :])
+        for p in range(begin * width // members, min((end * width - 1) // members + 1, populations)):
+            average(
+                numbers[row * populations + p :], numbers[phase.taken * populations :], values[p * members :], members
+            )
+    for own in range(begin, end):
+        tile, tape = _memory(o, share, share * o.gang + own - begin, policy * each + own, each, rows, reals, ints)
+        run_phase(
+            tile, tape, _job(o), pointer(o.history, reals), pointer(o.noise, reals), own * width, program, phase,
+            Pool(pool[turn % 2 * o.pool_size + own :], tiles, scalars(means), populations),
+            function(o.observe), function(o.cell), function(o.step), function(o.terminal),
+        )  # fmt: skip
+
+
+@inline
+def run_populations(o: Any, share: int, later: int, rows: Rows, reals: Rows, ints: Rows) -> None:
+    """In lockstep, only the one phase that has `later` more to follow it."""
+    each = (o.count + tile_width(rows) - 1) // tile_width(rows)
+    gangs, last = (each + o.gang - 1) // o.gang, o.phases - later
+    first = last - 1 if o.lockstep else 0
+    if first == 0:
+        _begin_share(o, share, rows)
+    for gang in range(gangs * o.policies * share // o.shares, gangs * o.policies * (share + 1) // o.shares):
+        begin = gang % gangs * o.gang
+        for turn in range(first, last):
+            _run_gang(o, share, gang // gangs, begin, min(begin + o.gang, each), turn, rows, reals, ints)
+    if later == 0:
+        _end_share(o, share, share * o.gang, rows, ints)
+
+
+@inline
+def work(run_share: Function, board: Rows, post: int, helper: bool, rows: Rows, reals: Rows, ints: Rows) -> None:
+    """Post all the shares `post` times over, and take some. The three pointers only carry their types.
 
     A helper stays until it has been idle for a while. The caller stays until all shares are done
     or it has waited as long.
     """
-    mode = flush_subnormals()
+    mode, o = flush_subnormals(), struct_at(board[ORDER_START:], ORDER)
     if post:
-        atomic_store(board[UNFINISHED:], post)
-        atomic_store(board[UNCLAIMED:], post)
+        atomic_store(board[UNFINISHED:], post * o.shares)
+        atomic_store(board[UNCLAIMED:], o.shares)
     idle = 0
     while idle < SPINS and (helper or atomic_load(board[UNFINISHED:]) > 0):
         left = atomic_add(board[UNCLAIMED:], -1) if atomic_load(board[UNCLAIMED:]) > 0 else 0
         if left > 0:
-            _run_share(board, left - 1, rows, reals, ints)
-            atomic_add(board[UNFINISHED:], -1)
+            later = (atomic_load(board[UNFINISHED:]) - 1) // o.shares
+            run_share(o, left - 1, later, rows, reals, ints)
+            if atomic_add(board[UNFINISHED:], -1) - 1 == later * o.shares and later:
+                atomic_store(board[UNCLAIMED:], o.shares)
             idle = 0
         else:
             pause()

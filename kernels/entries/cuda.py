@@ -1,4 +1,9 @@
-"""The two CUDA kernels: the rollout, in which block b takes tile b, and the weights' gradient."""
+"""The CUDA kernels: the rollout, in which block b takes tile b, and the weights' gradient.
+
+A population's rollout is a launch for each phase, with a launch that takes the means between them.
+"""
+
+from typing import Any
 
 import numpy as np
 
@@ -15,8 +20,9 @@ from sddenet.kernels.language.primitives import (
     thread_index,
     tile_width,
 )
-from sddenet.kernels.layout import BLOCK, PLAN, RESULT_ROWS, Job, Tile
+from sddenet.kernels.layout import BLOCK, PHASE, PLAN, RESULT_ROWS, Job, Tile
 from sddenet.kernels.rollout.loop import Function, rollout
+from sddenet.kernels.rollout.population import Pool, average, chain_count, run_phase
 from sddenet.kernels.targets.cuda.tiles import Tape, copy_tile
 from sddenet.kernels.targets.cuda.warps import outer_products, warp_count, warp_index
 
@@ -26,20 +32,18 @@ PATCH_SIZE = PATCH.itemsize // 4
 
 
 @inline
-def no_cell(tile: Tile, frame: Rows, other: Rows, k: int, backward: bool) -> None:
+def no_cell(tile: Tile, frame: Rows, other: Rows, k: int, backward: bool, stage: int) -> None:
     """Stands in for the cell of a policy that has none; `plan.has_cell` keeps it from running."""
 
 
 @inline
-def run_block(
-    ints: Rows, reals: Rows, weights: Rows, history: Rows, noise: Rows, frames: Rows, paths: Rows, scratch: Rows,
-    results: Rows, key0: int, key1: int, first: int, count: int, paired: int, history_stride: int, source: int,
-    risk: int, backward: int, recording: int, observe: Function, cell: Function, step: Function, terminal: Function,
-) -> None:  # fmt: skip
-    """`ints` is a constant of the compiled kernel, so every size is known, and every access's memory space."""
+def _memory(ints: Rows, reals: Rows, weights: Rows, frames: Rows, paths: Rows, scratch: Rows, job: Job) -> Any:
+    """The block's tile and tape.
+
+    `ints` is a constant of the compiled kernel, so every size is known, and every access's memory space.
+    """
     plan, index, width = struct_at(ints, PLAN), block_index(), tile_width(paths)
-    block, padded = struct_at(ints[plan.block :], BLOCK), (count + width - 1) // width * width
-    job = Job(key0, key1, first, count, paired, history_stride, source, risk, backward * block.training, recording)
+    block, padded = struct_at(ints[plan.block :], BLOCK), (job.count + width - 1) // width * width
     if block.reals_at >= 0:
         copy_tile(on_chip(reals, block.reals_at), reals, 0, block.reals_count)
         reals = on_chip(reals, block.reals_at)
@@ -48,13 +52,59 @@ def run_block(
     own_paths = own_path(on_chip(paths, block.paths_at) if block.paths_at >= 0 else paths)
     own_scratch = own_path(on_chip(scratch, block.scratch_at) if block.scratch_at >= 0 else scratch)
     tile = Tile(plan, ints, reals, weights, own_paths, own_scratch, own_scratch[block.results :])
-    tape = Tape(block, frames[index * block.kept * width :], block.kept * padded, job.backward + recording > 0)
-    rollout(tile, tape, job, history, noise, index * width, observe, cell, step, terminal)
+    return tile, Tape(
+        block, frames[index * block.kept * width :], block.kept * padded, job.backward + job.recording > 0
+    )
+
+
+@inline
+def _report(tile: Tile, tape: Tape, job: Job, paths: Rows, results: Rows) -> None:
+    index, width = block_index(), tile_width(paths)
+    padded, size = (job.count + width - 1) // width * width, tile.plan.paths_size * width
     for _ in features(1):
         for row in range(RESULT_ROWS):
             results[row * padded + index * width + thread_index()] = tile.results[row]
-    if recording and block.paths_at >= 0:
-        copy_tile(paths, all_paths(own_paths), 0, plan.adj_paths * width)
+    if job.recording and tape.block.paths_at >= 0:
+        copy_tile(paths[index * size :], all_paths(tile.paths), 0, size)
+
+
+@inline
+def run_block(
+    ints: Rows, reals: Rows, weights: Rows, history: Rows, noise: Rows, frames: Rows, paths: Rows, scratch: Rows,
+    results: Rows, key0: int, key1: int, first: int, count: int, paired: int, history_stride: int, source: int,
+    risk: int, backward: int, recording: int, observe: Function, cell: Function, step: Function, terminal: Function,
+) -> None:  # fmt: skip
+    training = struct_at(ints[struct_at(ints, PLAN).block :], BLOCK).training
+    job = Job(key0, key1, first, count, paired, history_stride, source, risk, backward * training, recording)
+    tile, tape = _memory(ints, reals, weights, frames, paths, scratch, job)
+    rollout(tile, tape, job, history, noise, block_index() * tile_width(paths), observe, cell, step, terminal)
+    _report(tile, tape, job, paths, results)
+
+
+@inline
+def run_block_phase(
+    ints: Rows, reals: Rows, weights: Rows, history: Rows, noise: Rows, frames: Rows, paths: Rows, scratch: Rows,
+    results: Rows, key0: int, key1: int, first: int, count: int, paired: int, history_stride: int, source: int,
+    risk: int, backward: int, recording: int, values: Rows, means: Rows, program: Rows, at: int,
+    observe: Function, cell: Function, step: Function, terminal: Function,
+) -> None:  # fmt: skip
+    """The phase `at` this place of the program. Nothing stays on chip, as a tile's work spans launches."""
+    job = Job(key0, key1, first, count, paired, history_stride, source, risk, backward, recording)
+    tile, tape = _memory(ints, reals, weights, frames, paths, scratch, job)
+    width, phase = tile_width(paths), struct_at(program[at:], PHASE)
+    start = block_index() * width
+    pool = Pool(own_path(values[start:]), (count + width - 1) // width, means, count // tile.plan.population)
+    run_phase(tile, tape, job, history, noise, start, program, phase, pool, observe, cell, step, terminal)
+    if phase.given == 0:
+        _report(tile, tape, job, paths, results)
+
+
+@inline
+def take_means(means: Rows, sums: Rows, values: Rows, members: int, populations: int, padded: int) -> None:
+    """Each block averages one row over one population."""
+    index = block_index()
+    start = index // populations * padded + index % populations * members
+    average(means[index:], sums[index * chain_count(members) :], values[start:], members)
 
 
 @inline

@@ -1,6 +1,6 @@
 """Kernels behind traced indexing, broadcasting, sums, products, extrema and interpolation."""
 
-from .primitives import Real, Rows, anywhere, features, inline, like, where
+from .primitives import Real, Rows, anywhere, features, inline, like, to_index, where
 
 
 @inline
@@ -11,6 +11,21 @@ def sum_groups(out: Rows, source: Rows, table: Rows, count: int, keep: bool) -> 
         for j in range(table[i], table[i + 1]):
             total += source[table[j]]
         out[i] = total
+
+
+@inline
+def pick_forward(out: Rows, source: Rows, index: Rows, count: int) -> None:
+    """out = source[index], for an index that may change from step to step."""
+    for i in features(count):
+        out[i] = source[to_index(index[i])]
+
+
+@inline
+def pick_adjoint(adj_source: Rows, adj_out: Rows, index: Rows, count: int) -> None:
+    """One thread does it all, as an index may repeat."""
+    for _ in features(1):
+        for i in range(count):
+            adj_source[to_index(index[i])] += adj_out[i]
 
 
 @inline

@@ -199,6 +199,11 @@ def to_word(x: Real) -> Word:
     return np.uint32(x)
 
 
+def to_index(x: Real) -> int:
+    """A whole number that is the same on every path."""
+    return int(x)
+
+
 def _library(function: Callable[[Any], Any]) -> Callable[[Real], Real]:
     def each_path(x: Real) -> Real:
         return like(x, function(x))

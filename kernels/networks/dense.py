@@ -14,8 +14,8 @@ def dense_forward(tile: Tile, layer: Any, frame: Rows, out: Rows) -> None:
 
 @inline
 def settled_rows(tile: Tile, k: int) -> int:
-    """The rows at the start of a window that hold, at step k, what was seen up to time 0, which no weight changes."""
-    return max(tile.plan.window - max(k - 1, 0) * tile.plan.windowed, 0)
+    """The rows at the start of a window that hold, at step k, what was seen too early to have an adjoint."""
+    return max(tile.plan.window - max(k - tile.plan.earliest, 0) * tile.plan.windowed, 0)
 
 
 @inline
@@ -24,7 +24,7 @@ def wanted_rows(tile: Tile, layer: Any, k: int) -> tuple[int, int]:
     plan = tile.plan
     if layer.source + layer.cols > plan.hidden:
         return 0, layer.cols
-    first, last = plan.carry + settled_rows(tile, k), plan.inputs + (plan.observed if k > 0 else 0)
+    first, last = plan.carry + settled_rows(tile, k), plan.inputs + (plan.observed if k >= plan.earliest else 0)
     return max(first - layer.source, 0), min(last - layer.source, layer.cols)
 
 

@@ -45,6 +45,8 @@ def adjoint(tile: Tile, frame: Rows, adj: Rows, k: int) -> None:
     """`passed`, just beyond the adjoint frame, hands the window's adjoint to the step before."""
     plan, kind = tile.plan, tile.plan.activation
     for done in unrolled(plan.layer_count - 1):
+        if plan.earliest < 0 and k < 0:
+            break
         index = plan.layer_count - 2 - done
         layer, row = layer_at(tile, index), output_row(tile, index)
         out, adj_out, adj_z = frame[row:], adj[row:], frame[layer.target :]

@@ -49,32 +49,33 @@ def _term_forward(tile: Tile, index: int, previous: Rows, frame: Rows, k: int) -
 
 @inline
 def _term_adjoint(tile: Tile, index: int, adj: Rows, k: int) -> None:
-    """Component i of a trajectory always falls to the same thread, so terms do not race. The history needs none."""
+    """Component i of a trajectory always falls to the same thread, so terms do not race."""
     term, now, weights = _term(tile, index, k)
+    wanted = k + 1 - tile.plan.earliest  # of the latest points, whose adjoints are of use
     adj_out, components = adj[term.target :], term.components
     latest = tile.paths[tile.plan.adj_paths + now :]
     oldest = latest[-term.lag * components :]
     for i in features(components):
         if term.kind == MATRIX:
-            for j in range(max(term.lag + 1 - k, 0), term.lag + 1):
+            for j in range(max(term.lag + 1 - wanted, 0), term.lag + 1):
                 for r in range(term.size):
                     oldest[j * components + i] += weights[(r * (term.lag + 1) + j) * components + i] * adj_out[r]
             continue
         seed = adj_out[i]
         adj_out[i] = 0.0
         if term.kind == LAG:
-            if k > term.lag:
+            if wanted > term.lag:
                 oldest[i] += seed
-        elif term.kind == MEMORY:
+        elif term.kind == MEMORY and (tile.plan.earliest > 0 or k > term.start):
             c = tile.reals[term.recursion :]
             adj_out[i] = c[0] * seed
             latest[i] += c[1] * seed
             latest[i - components] += c[2] * seed
-            if k > term.lag:
+            if wanted > term.lag:
                 oldest[i] += c[3] * seed
                 oldest[i - components] += c[4] * seed
         else:
-            for j in range(max(term.lag + 1 - k, 0), term.lag + 1):
+            for j in range(max(term.lag + 1 - wanted, 0), term.lag + 1):
                 oldest[j * components + i] += weights[j] * seed
 
 

@@ -8,10 +8,13 @@ functions and the cell arrive as arguments, and each takes a flag for its own ad
     terminal  frame -> out = (terminal, violation)
 
 Going backward, `out` holds the outputs' adjoints, and those of the inputs are added to `adj`.
+
+A function that takes means over a population runs in *stages*, and so cuts a frame's work into *parts*, which
+`population` runs one at a time. Without means, a frame has the one part 0.
 """
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 from sddenet.kernels.language.primitives import Rows, Word, features, inline, like, path_in_tile, struct_at, sync, where
 from sddenet.kernels.layout import (
@@ -19,6 +22,7 @@ from sddenet.kernels.layout import (
     EVEN,
     GRAPH,
     OBJECTIVE,
+    OPENING,
     PENALTY,
     RISK_LEVEL,
     RISK_SLOPE,
@@ -36,6 +40,7 @@ from sddenet.kernels.networks.trends import trends_adjoint, trends_forward
 from sddenet.kernels.targets import (
     advance_frame,
     finish_frame,
+    finish_opening,
     frame_at,
     next_frame,
     restore_frame,
@@ -47,15 +52,23 @@ from sddenet.kernels.targets import (
 from .controls import controls_adjoint, controls_forward
 from .delays import delays_adjoint, delays_forward
 from .lattice import load_even_noise
-from .noise import load_noise, step_noise
+from .noise import load_noise, noise_adjoint, step_noise
 from .risk import path_weight
 from .tracks import clear_adjoints, load_history, tracks_adjoint, tracks_forward
 
 Function = Callable[..., None]
 
 
+class Parts(NamedTuple):
+    """Of a frame: those in which the observation, the network and the step end."""
+
+    observed: int
+    decided: int
+    moved: int
+
+
 @inline
-def _run(function: Function, tile: Tile, index: int, frame: Rows, k: int, backward: bool) -> None:
+def _run(function: Function, tile: Tile, index: int, frame: Rows, k: int, backward: bool, stage: int) -> None:
     """Call a traced function, which ends on a barrier."""
     plan, scratch, graph = tile.plan, tile.scratch, struct_at(tile.ints[index:], GRAPH)
     function(
@@ -71,6 +84,7 @@ def _run(function: Function, tile: Tile, index: int, frame: Rows, k: int, backwa
         plan.origin + k,
         backward,
         backward and graph.kept != 0,
+        stage,
     )
 
 
@@ -81,7 +95,8 @@ def _clear(rows: Rows, count: int) -> None:
 
 
 @inline
-def _first_frame(tile: Tile, job: Job, frame: Rows, path: Word) -> None:
+def start_forward(tile: Tile, job: Job, frame: Rows, path: Word, cell: Function) -> None:
+    """Fill in the first frame."""
     plan = tile.plan
     _clear(frame, plan.frame_size)
     sync()
@@ -94,6 +109,21 @@ def _first_frame(tile: Tile, job: Job, frame: Rows, path: Word) -> None:
     for _ in features(1):
         tile.results[OBJECTIVE], tile.results[VIOLATION] = 0.0, 0.0
     sync()
+    if plan.opening_count:
+        cell(tile, frame, frame, OPENING, False, 0)
+
+
+@inline
+def start_adjoint(tile: Tile, tape: Any, cell: Function) -> None:
+    plan, adj = tile.plan, tile.scratch[tile.plan.adj :]
+    if plan.earliest <= 0:
+        sync()
+        delays_adjoint(tile, adj, -plan.warm)
+        sync()
+    if plan.opening_count:
+        sync()
+        cell(tile, adj, adj, OPENING, True, 0)
+        finish_opening(tile, tape)
 
 
 @inline
@@ -150,93 +180,135 @@ def _score_adjoint(tile: Tile, weight: Any, share: Any, constrained: bool) -> No
 
 
 @inline
-def _forward(
-    tile: Tile, tape: Any, job: Job, path: Word, first: int, last: int, scoring: bool,
+def frame_forward(
+    tile: Tile, tape: Any, job: Job, path: Word, s: int, part: int, parts: Parts, scoring: bool,
     observe: Function, cell: Function, step: Function,
 ) -> None:  # fmt: skip
-    """From frame `first`, whose past and carry are in place, to those of frame `last`."""
-    plan, frame = tile.plan, frame_at(tile, tape, first)
-    for s in range(first, last):
-        k, following = s - plan.warm, next_frame(tile, tape, s)
-        _run(observe, tile, plan.observe, frame, k, False)
+    """From frame s, whose past and carry are in place, to those of the next."""
+    plan, frame, following = tile.plan, frame_at(tile, tape, s), next_frame(tile, tape, s)
+    k = s - plan.warm
+    if part <= parts.observed:
+        _run(observe, tile, plan.observe, frame, k, False, part)
+    if part == parts.observed:
         _inputs_forward(tile, frame, s)
-        if plan.has_cell:
-            cell(tile, frame, following, k, False)
-        if k >= 0:
+    if plan.has_cell and parts.observed <= part <= parts.decided:
+        cell(tile, frame, following, k, False, part - parts.observed)
+    if k >= 0 and part >= parts.decided:
+        if part == parts.decided:
             if plan.layer_count:
                 trends_forward(tile, frame)
                 dense_forward(tile, layer_at(tile, plan.layer_count - 1), frame, frame[plan.raw :])
                 sync()
             controls_forward(tile, frame)
             sync()
-            _run(step, tile, plan.step, frame, k, False)
+        _run(step, tile, plan.step, frame, k, False, part - parts.decided)
+        if part == parts.moved:
             tracks_forward(tile, frame, k)
             if scoring:
                 _score(tile, tile.reals[plan.numbers + STEP_SIZE], k > 0)
             sync()
+    if part == parts.moved:
         _past_forward(tile, frame, following, k + 1)
         step_noise(tile, job, following, path, k + 1)
         save_frame(tile, tape, s)
-        frame = advance_frame(tile, tape, s)
+        advance_frame(tile, tape, s)
 
 
 @inline
-def _end(tile: Tile, tape: Any, job: Job, terminal: Function) -> None:
-    """Complete each path's score, and give it its weight in the gradient."""
-    plan, numbers = tile.plan, tile.reals[tile.plan.numbers :]
-    frame = frame_at(tile, tape, plan.warm + plan.steps)
-    save_frame(tile, tape, plan.warm + plan.steps)
-    _run(terminal, tile, plan.terminal, frame, plan.steps, False)
-    _score(tile, 1.0, True)
-    for _ in features(1):  # a state stays non-finite once it is, even if the objective hides that
-        for i in range(plan.n):
-            tile.results[OBJECTIVE] += 0.0 * frame[plan.x + i]
-        excess = numbers[SIGN] * tile.results[OBJECTIVE] - numbers[RISK_LEVEL]
-        tile.results[WEIGHT] = path_weight(job.risk, numbers[RISK_SLOPE], excess)
-
-
-@inline
-def _end_adjoint(tile: Tile, tape: Any, share: Any, terminal: Function) -> None:
-    plan, adj = tile.plan, tile.scratch[tile.plan.adj :]
-    _clear(adj, plan.out - plan.adj)
-    clear_adjoints(tile)
-    _score_adjoint(tile, 1.0, share, True)
-    sync()
-    _run(terminal, tile, plan.terminal, frame_at(tile, tape, plan.warm + plan.steps), plan.steps, True)
-
-
-@inline
-def _backward(
-    tile: Tile, tape: Any, share: Any, first: int, last: int, observe: Function, cell: Function, step: Function
-) -> None:
-    """From the adjoints that frame `last` has left, back through frame `first`."""
-    plan, adj, s = tile.plan, tile.scratch[tile.plan.adj :], last - 1
-    while s >= first:
-        k, frame = s - plan.warm, restore_frame(tile, tape, s)
-        _clear(adj[plan.inputs :], plan.memory - plan.inputs)
-        if k >= 0:
-            delays_adjoint(tile, adj, k + 1)
-            tracks_adjoint(tile, adj, k)
-            _score_adjoint(tile, tile.reals[plan.numbers + STEP_SIZE], share, k > 0)
+def _output_adjoint(tile: Tile, frame: Rows, adj: Rows, k: int) -> None:
+    """Without an output layer, the raw outputs are the cell's own, or a rule's observation."""
+    plan = tile.plan
+    if plan.layer_count:
+        dense_adjoint(tile, layer_at(tile, plan.layer_count - 1), frame, adj, k)
         sync()
-        if k >= 0:
-            _run(step, tile, plan.step, frame, k, True)
+        trends_adjoint(tile, frame, adj)
+    else:
+        for i in features(plan.levels):
+            adj[plan.raw + i] = frame[plan.raw + i]
+        sync()
+
+
+@inline
+def frame_adjoint(
+    tile: Tile,
+    tape: Any,
+    share: Any,
+    s: int,
+    part: int,
+    parts: Parts,
+    observe: Function,
+    cell: Function,
+    step: Function,
+) -> None:
+    """From the adjoints that the next frame has left, back through frame s."""
+    plan, adj, frame = tile.plan, tile.scratch[tile.plan.adj :], frame_at(tile, tape, s)
+    k = s - plan.warm
+    if part == parts.moved:
+        restore_frame(tile, tape, s)
+        _clear(adj[plan.inputs :], plan.memory - plan.inputs)
+        if k + 1 >= plan.earliest:
+            delays_adjoint(tile, adj, k + 1)
+            if k >= 0:
+                tracks_adjoint(tile, adj, k)
+                _score_adjoint(tile, tile.reals[plan.numbers + STEP_SIZE], share, k > 0)
+        sync()
+    if k >= 0 and part >= parts.decided:
+        _run(step, tile, plan.step, frame, k, True, part - parts.decided)
+        if part == parts.decided:
+            noise_adjoint(tile, adj, k)
             controls_adjoint(tile, frame, adj)
             sync()
-            dense_adjoint(tile, layer_at(tile, plan.layer_count - 1), frame, adj, k)
-            sync()
-            trends_adjoint(tile, frame, adj)
-        if plan.has_cell:
-            cell(tile, frame, adj, k, True)
-        if k > 0:
+            _output_adjoint(tile, frame, adj, k)
+    if plan.has_cell and parts.observed <= part <= parts.decided:
+        cell(tile, frame, adj, k, True, part - parts.observed)
+    if k >= plan.earliest and part <= parts.observed:
+        if part == parts.observed:
             _inputs_adjoint(tile, adj)
-            _run(observe, tile, plan.observe, frame, k, True)
+        _run(observe, tile, plan.observe, frame, k, True, part)
+    if part == 0:
         if k >= plan.learned_end:
             sync()
             _clear(frame[plan.adjoints :], plan.frame_size - plan.adjoints)
             sync()
         finish_frame(tile, tape, frame, s)
-        s -= 1
+
+
+@inline
+def end_forward(tile: Tile, tape: Any, job: Job, stage: int, last: int, terminal: Function) -> None:
+    """Complete each path's score, and give it its weight in the gradient."""
+    plan, numbers = tile.plan, tile.reals[tile.plan.numbers :]
+    frame = frame_at(tile, tape, plan.warm + plan.steps)
+    _run(terminal, tile, plan.terminal, frame, plan.steps, False, stage)
+    if stage < last:
+        return
+    save_frame(tile, tape, plan.warm + plan.steps)
+    _score(tile, 1.0, True)
+    for _ in features(1):  # a state stays non-finite once it is, even if the objective hides that
+        for i in range(plan.n):
+            tile.results[OBJECTIVE] += 0.0 * frame[plan.x + i]
+        excess = numbers[SIGN] * tile.results[OBJECTIVE] - numbers[RISK_LEVEL]
+        for i in range(plan.tilts):
+            excess -= numbers[RISK_LEVEL + 1 + i] * tile.paths[plan.parameters - plan.tilts + i]
+        tile.results[WEIGHT] = path_weight(job.risk, numbers[RISK_SLOPE], excess)
+
+
+@inline
+def end_adjoint(tile: Tile, tape: Any, share: Any, stage: int, last: int, terminal: Function) -> None:
+    plan, adj = tile.plan, tile.scratch[tile.plan.adj :]
+    if stage == last:
+        _clear(adj, plan.out - plan.adj)
+        clear_adjoints(tile)
+        _score_adjoint(tile, 1.0, share, True)
+        sync()
+    _run(terminal, tile, plan.terminal, frame_at(tile, tape, plan.warm + plan.steps), plan.steps, True, stage)
+
+
+@inline
+def own_paths(tile: Tile, job: Job, start: int) -> tuple[Word, Any]:
+    """Each path's number in the launch, and its share. One that only fills the tile repeats the last."""
+    path = path_in_tile(tile.paths) + start
+    share = where(path < job.count, like(tile.reals[0], 1.0), 0.0)
+    return where(path < job.count, path, job.count - 1), share
 
 
 @inline
@@ -245,29 +317,31 @@ def rollout(
     observe: Function, cell: Function, step: Function, terminal: Function,
 ) -> None:  # fmt: skip
     """Run the tile whose first path is number `start` of the launch."""
-    plan, numbers = tile.plan, tile.reals[tile.plan.numbers :]
-    path = path_in_tile(tile.paths) + start
-    share = where(path < job.count, like(numbers[SIGN], 1.0), 0.0)
-    path = where(path < job.count, path, job.count - 1)
-    load_history(tile, job, history, path)
+    plan, parts = tile.plan, Parts(0, 0, 0)
+    path, share = own_paths(tile, job, start)
+    load_history(tile, job, history, path >> job.paired)
     if job.source == EVEN:
         load_even_noise(tile, job, path)
     else:
         load_noise(tile, job, noise, path)
     sync()  # without it, a wide MLP spills a register on sm_80
-    _first_frame(tile, job, frame_at(tile, tape, 0), path)
+    start_forward(tile, job, frame_at(tile, tape, 0), path, cell)
     first, last = 0, plan.warm + plan.steps
     while True:  # the whole horizon, and then each segment that the tape no longer holds
         whole = last == plan.warm + plan.steps
-        _forward(tile, tape, job, path, first, last, whole, observe, cell, step)
+        for s in range(first, last):
+            frame_forward(tile, tape, job, path, s, 0, parts, whole, observe, cell, step)
         if whole:
-            _end(tile, tape, job, terminal)
+            end_forward(tile, tape, job, 0, 0, terminal)
             if not job.backward:
                 return
-            _end_adjoint(tile, tape, share, terminal)
-        first = segment_start(tape, last - 1)
-        _backward(tile, tape, share, max(first, plan.first_frame), last, observe, cell, step)
+            end_adjoint(tile, tape, share, 0, 0, terminal)
+        first, s = segment_start(tape, last - 1), last - 1
+        while s >= max(first, plan.first_frame):
+            frame_adjoint(tile, tape, share, s, 0, parts, observe, cell, step)
+            s -= 1
         if first <= plan.first_frame:
+            start_adjoint(tile, tape, cell)
             return
         first, last = segment_start(tape, first - 1), first
         rewind(tile, tape, first)

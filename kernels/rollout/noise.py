@@ -63,7 +63,7 @@ def normal_pair(scale: Real, a: Word, b: Word) -> tuple[Real, Real]:
 
 
 @inline
-def _path_normals(job: Job, path: Word, scale: Real, counter: int) -> tuple[Real, Real]:
+def path_normals(job: Job, path: Word, scale: Real, counter: int) -> tuple[Real, Real]:
     """`path` counts from the launch's first. The second path of a pair gets the opposite of the first's."""
     path = path + job.first
     a, b = threefry(like(path, job.key0), like(path, job.key1), path >> job.paired, like(path, counter))
@@ -81,7 +81,7 @@ def load_noise(tile: Tile, job: Job, given: Rows, path: Word) -> None:
         return
     scale = tile.reals[plan.numbers + NOISE_SCALE]
     for i in features((count + 1) // 2):
-        out[2 * i], out[2 * i + 1] = _path_normals(job, path, scale, i)
+        out[2 * i], out[2 * i + 1] = path_normals(job, path, scale, i)
 
 
 @inline
@@ -93,7 +93,15 @@ def step_noise(tile: Tile, job: Job, frame: Rows, path: Word, k: int) -> None:
         frame[plan.noise + i] = tile.paths[plan.noise_path + k * plan.noises + i] if inside else like(one, 0.0)
     pairs = (plan.sensors + 1) // 2
     for i in features(pairs):
-        first, second = _path_normals(job, path, one, SENSOR_COUNTER + k * pairs + i)
+        first, second = path_normals(job, path, one, SENSOR_COUNTER + k * pairs + i)
         frame[plan.sensor + 2 * i] = first
         if 2 * i + 1 < plan.sensors:
             frame[plan.sensor + 2 * i + 1] = second
+
+
+@inline
+def noise_adjoint(tile: Tile, adj: Rows, k: int) -> None:
+    """If it is wanted, the adjoint of step k's increment takes the increment's place."""
+    plan = tile.plan
+    for i in features(plan.noises if plan.earliest <= 0 else 0):
+        tile.paths[plan.noise_path + k * plan.noises + i], adj[plan.noise + i] = adj[plan.noise + i], 0.0

@@ -22,10 +22,12 @@ def _copy(target: Rows, source: Rows, count: int) -> None:
 
 
 @inline
-def load_history(tile: Tile, job: Job, history: Rows, path: Word) -> None:
-    """Fill in the trajectories up to time 0. X is constant before its history starts."""
+def load_history(tile: Tile, job: Job, history: Rows, draw: Word) -> None:
+    """Fill in the parameters, and the trajectories up to time 0. X is constant before its history starts."""
     plan = tile.plan
-    start, earlier = (path >> job.paired) * job.history_stride, plan.origin + 1 - plan.history_points
+    start, earlier = draw * job.history_stride, plan.origin + 1 - plan.history_points
+    for i in features(plan.parameters):
+        tile.paths[i] = gather(history[plan.parameters_at + i :], start)
     for j in features(plan.origin + 1):
         for i in range(plan.n):
             tile.paths[plan.x_path + j * plan.n + i] = gather(history[max(j - earlier, 0) * plan.n + i :], start)
@@ -50,8 +52,14 @@ def _clear_future(tile: Tile, path: int, components: int) -> None:
 
 @inline
 def clear_adjoints(tile: Tile) -> None:
-    """Of the trajectories after time 0. Whatever is added to their earlier points is never read."""
+    """Of the trajectories after time 0. Whatever is added to their earlier points is seldom read."""
     plan = tile.plan
+    if plan.earliest <= 0:
+        for i in features(plan.noise_path):
+            tile.paths[plan.adj_paths + i] = 0.0
+        return
+    for i in features(plan.x_path - plan.parameters):
+        tile.paths[plan.adj_paths + plan.parameters + i] = 0.0
     _clear_future(tile, plan.x_path, plan.n)
     _clear_future(tile, plan.u_path, plan.m)
     for index in unrolled(plan.track_count):

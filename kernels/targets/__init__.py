@@ -19,6 +19,8 @@ restore_frame(tile, tape, s)
     Fetch frame s for the adjoint.
 finish_frame(tile, tape, frame, s)
     Account for the weights' gradient from a frame whose adjoint is done.
+finish_opening(tile, tape)
+    The same for a network's opening.
 """
 
 from sddenet.kernels.language.primitives import per_target
@@ -40,3 +42,4 @@ segment_start = per_target(cpu.segment_start, gpu.segment_start)
 rewind = per_target(cpu.rewind, gpu.leave_frame)
 restore_frame = per_target(cpu.frame_at, gpu.restore_frame)
 finish_frame = per_target(cpu.finish_frame, gpu.finish_frame)
+finish_opening = per_target(cpu.finish_opening, gpu.finish_opening)

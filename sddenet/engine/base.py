@@ -2,9 +2,7 @@
 
 from __future__ import annotations
 
-import functools
-import importlib
-import inspect
+import math
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Executor
 from typing import Any, NamedTuple
@@ -16,11 +14,10 @@ from sddenet.kernels.rollout.risk import MEAN
 from sddenet.model.sampling import Draws, Prefetch, Sampler
 from sddenet.support.checks import Array
 
-from . import cache
 from .device import Device
 from .plan import Plan
 
-RECORD_BYTES = 2**26  # of trajectories in one launch
+RECORD_BYTES, ADJOINT_BYTES = 2**26, 2**22  # of trajectories in one launch
 
 
 class Scores(NamedTuple):
@@ -43,7 +40,7 @@ class Sums(NamedTuple):
     """Over a batch, on the device."""
 
     gradient: Any  # of the loss
-    totals: Any  # of each row of results
+    totals: Any  # of each row of results, and then of the paths' weights times each tilt
 
 
 class Recording(NamedTuple):
@@ -59,22 +56,17 @@ class Recording(NamedTuple):
     shortfall: Array
     extra: Array  # the library's own rows, from time 0
     earlier: Array  # the inputs while the network read the history
+    parameters: Array
 
 
-@functools.cache
-def cell_source(module: str) -> str:
-    """It holds a hash of the module, which may lie outside `kernels/`, so that an edit there is compiled."""
-    return f"""\
-from {module} import adjoint, forward  # {cache.key(inspect.getsource(importlib.import_module(module)))}
-from sddenet.kernels.language.primitives import inline
+class Adjoints(NamedTuple):
+    """The derivatives of each path's cost, or in a population, of all its members' costs, by what the path was given."""
 
-@inline
-def cell(tile, frame, other, k, backward):
-    if backward:
-        adjoint(tile, frame, other, k)
-    else:
-        forward(tile, frame, other, k)
-"""
+    scores: Scores
+    parameters: Array
+    history: Array  # with its tracks' pasts, as `Pasts.starts` has them
+    past_controls: Array
+    noise: Array
 
 
 class Engine:
@@ -92,6 +84,7 @@ class Engine:
         self.plan, self.device, self.training, self.dtype = plan, device, training, plan.dtype
         self.risk = MEAN
         self._started: tuple[Any, Any] = None, None
+        self._tilted: Any = None
         self.poll: Callable[[], None] = lambda: None  # called between launches, and may raise
 
     def _launch(self, job: layout.Job, draws: Draws, fresh: bool) -> Any:
@@ -102,8 +95,12 @@ class Engine:
         """Of the gradient and of each row of results, over all paths since the fresh launch."""
         raise NotImplementedError
 
-    def _recorded(self, count: int) -> tuple[Array, Array]:
-        """A recording launch's paths buffer, (path, row), and observed inputs, (path, frame, row), on the host."""
+    def _inputs(self, count: int) -> Array:
+        """A recording launch's observed inputs, (path, frame, row), on the host."""
+        raise NotImplementedError
+
+    def _rows(self, count: int, rows: slice) -> Array:
+        """Likewise, some rows of its paths buffer, (path, row)."""
         raise NotImplementedError
 
     def to_host(self, array: Any) -> Array:
@@ -114,51 +111,78 @@ class Engine:
         work()
 
     def set_risk(self, kind: int, slope: float, level: float) -> Any:
-        """Returns the level as an array of one element, to be changed in place."""
+        """Returns the level and its weights on the tilts, as an array to be changed in place."""
         self.risk, start = kind, self.plan.offsets.numbers
         self.reals[start + layout.RISK_SLOPE], self.reals[start + layout.RISK_LEVEL] = slope, level
-        return self.reals[start + layout.RISK_LEVEL : start + layout.RISK_LEVEL + 1]
+        return self.reals[start + layout.RISK_LEVEL : start + layout.RISK_LEVEL + 1 + self.plan.sizes.tilts]
 
-    def _draws(self, sampler: Sampler, first: int, count: int, iteration: int, batch: int) -> Draws:
-        """Tracks start from the history, so it must then be drawn on the host."""
+    def draws(self, sampler: Sampler, first: int, count: int, iteration: int = 0, batch: int = 0) -> Draws:
+        """As the kernels take them. Tracks and parameters join the history, which must then be drawn on the host."""
         pasts, steps = self.plan.pasts, self.plan.sizes.steps
-        draws = sampler.draws(first, count, iteration, batch, None if pasts.tracks else self.prefetch, self.spare)
+        joined = pasts.tracks or pasts.parameters
+        draws = sampler.draws(first, count, iteration, batch, None if joined else self.prefetch, self.spare)
         if draws.noise is not None and draws.noise.shape[1] > steps:  # for a shortened model
             draws = draws._replace(noise=draws.noise[:, :steps].copy())
-        if not pasts.tracks:
+        if not joined:
             return draws
-        if draws.history is not self._started[0]:  # a history that all paths share is the same array each time
-            self._started = draws.history, pasts.with_tracks(draws.history)
+        if pasts.parameters or draws.history is not self._started[0]:  # one that all paths share is the same array
+            self._started = draws.history, pasts.starts(draws.history, draws.parameters, self.risk != MEAN)
         return draws._replace(history=self._started[1])
 
     def _launches(
         self, sampler: Sampler, paths: range, iteration: int = 0, batch: int = 0, *,
         backward: bool = False, recording: bool = False,
-    ) -> Iterator[Any]:  # fmt: skip
-        """Yields (rows, paths) results, valid until the next launch. `paths` starts at an even number."""
+    ) -> Iterator[tuple[Any, Draws]]:  # fmt: skip
+        """Yields (rows, paths) results, valid until the next launch. `paths` starts at a whole pair, or pair of populations.
+
+        The last population runs whole, and has results for all its members.
+        """
         plan, sizes, chunk = self.plan, self.plan.sizes, self.chunk
         if recording:
-            size = (plan.paths_size + (sizes.warm + sizes.steps + 1) * plan.frame.hidden) * self.dtype.itemsize
-            chunk = min(chunk, max(RECORD_BYTES // size // (2 * self.width), 1) * 2 * self.width)
+            frames = 0 if backward else (sizes.warm + sizes.steps + 1) * plan.frame.hidden
+            size, room = (plan.paths_size + frames) * self.dtype.itemsize, ADJOINT_BYTES if backward else RECORD_BYTES
+            chunk = min(chunk, max(room // size // (2 * self.width), 2) * 2 * self.width)
+        if sizes.population > 1:
+            chunk = math.ceil(chunk / sampler.unit) * sampler.unit
         for first in paths[::chunk]:
             self.poll()
-            draws = self._draws(sampler, first, min(chunk, paths.stop - first), iteration, batch)
+            draws = self.draws(sampler, first, min(chunk, paths.stop - first), iteration, batch)
             source = layout.GIVEN if draws.noise is not None else layout.EVEN if draws.even else layout.INDEPENDENT
             job = layout.Job(
                 *draws.key, first=draws.first, count=draws.count, paired=draws.paired, source=source,
                 history_stride=draws.history[0].size if len(draws.history) > 1 else 0,
                 risk=self.risk, backward=backward, recording=recording,
             )  # fmt: skip
-            yield self._launch(job, draws, first == paths.start)
+            yield self._launch(job, draws, first == paths.start), draws
 
     def gradient(self, sampler: Sampler, paths: range, iteration: int = 0, batch: int = 0) -> Sums:
         """A GPU gives the same two arrays each time."""
-        for _ in self._launches(sampler, paths, iteration, batch, backward=True):
-            pass
+        tilts, xp = self.plan.sizes.tilts * (self.risk != MEAN), self.xp
+        if tilts and self._tilted is None:
+            self._tilted = xp.zeros(layout.RESULT_ROWS + tilts)
+        moments = 0.0
+        for results, draws in self._launches(sampler, paths, iteration, batch, backward=True):
+            if tilts:
+                own = sampler.for_each_path(xp.asarray(draws.history[:, -tilts:]), draws.count, xp)
+                moments = moments + (results[layout.WEIGHT] - 1) @ own
         sums = self._sums()
         if not paths:
             sums.gradient[...], sums.totals[...] = 0, 0
-        return sums
+        if not tilts:
+            return sums
+        self._tilted[:-tilts], self._tilted[-tilts:] = sums.totals, moments
+        return sums._replace(totals=self._tilted)
+
+    def adjoints(self, sampler: Sampler, paths: range) -> Iterator[tuple[range, Adjoints]]:
+        """For a model that is `differentiated`, a launch at a time."""
+        plan, first = self.plan, paths.start
+        for results, draws in self._launches(sampler, paths, backward=True, recording=True):
+            noise, start = plan.rows.noise_path, plan.rows.adj_paths
+            rows = self._rows(draws.count, slice(noise, start + noise))
+            own = rows[:, start - noise :]
+            given = own[:, : plan.model.family.size], *plan.pasts.start_adjoints(own), rows[:, : start - noise - 1]
+            yield range(first, first + draws.count), Adjoints(self._scores(results), *given)
+            first += draws.count
 
     def _scores(self, results: Any) -> Scores:
         objective, violation = self.to_host(results[: layout.WEIGHT]).astype(float)
@@ -166,14 +190,15 @@ class Engine:
         return Scores(objective, violation * (model.penalty * model.h), violation * model.h)
 
     def scores(self, sampler: Sampler, paths: range) -> Scores:
-        return Scores.joined(map(self._scores, self._launches(sampler, paths)))
+        whole = Scores.joined(self._scores(results) for results, _ in self._launches(sampler, paths))
+        return Scores(*(part[: len(paths)] for part in whole))
 
     def recordings(self, sampler: Sampler, paths: range, iteration: int = 0, batch: int = 0) -> Iterator[Recording]:
         """The paths, a launch at a time; each is valid until the next."""
         sizes, places, pasts = self.plan.sizes, self.plan.rows, self.plan.pasts
-        for results in self._launches(sampler, paths, iteration, batch, recording=True):
+        for results, _ in self._launches(sampler, paths, iteration, batch, recording=True):
             count, origin = results.shape[1], sizes.origin
-            rows, inputs = self._recorded(count)
+            rows, inputs = self._rows(count, slice(places.adj_paths - 1)), self._inputs(count)
             earlier, inputs = inputs[:, : -sizes.steps], inputs[:, -sizes.steps :]
             points = origin + sizes.steps + 1
             x, u, extra = (
@@ -181,9 +206,12 @@ class Engine:
                 for path, size in (pasts.x, pasts.u, pasts.extra)
             )
             noise = rows[:, places.noise_path : places.adj_paths - 1].reshape(count, -1, sizes.noises)
-            history = x[:, origin + 1 - sizes.history_points : origin + 1]
+            history, parameters = (
+                x[:, origin + 1 - sizes.history_points : origin + 1],
+                rows[:, : self.plan.model.family.size],
+            )
             x, u, extra = x[:, origin:], u[:, origin + 1 :], extra[:, origin:]
-            yield Recording(x, u, history, noise, inputs, *self._scores(results), extra, earlier)
+            yield Recording(x, u, history, noise, inputs, *self._scores(results), extra, earlier, parameters)
 
     def record(self, sampler: Sampler, paths: range, inputs: bool = True) -> Recording:
         whole, done = None, 0
@@ -191,7 +219,7 @@ class Engine:
             part = part if inputs else part._replace(inputs=part.inputs[:, :0], earlier=part.earlier[:, :0])
             whole = whole or Recording(*(np.empty((len(paths), *array.shape[1:]), array.dtype) for array in part))
             for target, array in zip(whole, part, strict=True):
-                target[done : done + len(array)] = array
+                target[done : done + len(array)] = array[: len(paths) - done]
             done += len(part.x)
         assert whole is not None
         return whole

@@ -19,6 +19,7 @@ from threadpoolctl import threadpool_limits
 
 from sddenet.kernels import layout
 from sddenet.kernels.entries.cpu import ORDER, ORDER_START, UNFINISHED, LaunchInputs
+from sddenet.kernels.rollout.population import chain_count
 from sddenet.kernels.targets.cpu.simd import host_simd, target_machine
 from sddenet.model.sampling import Draws, Sampler
 from sddenet.model.trajectory import Trajectory
@@ -27,19 +28,20 @@ from sddenet.support.checks import Array
 from sddenet.tracing.emit import IMPORTS, SIGNATURE
 from sddenet.tracing.graph import Node
 
-from . import cache
-from .base import Engine, Scores, Sums, cell_source
-from .cpu_layout import gradient_storage, scratch_rows, tape_layout
+from . import cache, cells
+from .base import Engine, Scores, Sums
+from .cpu_layout import gangs, gradient_storage, scratch_rows, tape_layout
 from .device import Device
+from .phases import program
 from .plan import Plan
 
 LAUNCH_WORK = 4e9  # operations for one thread in one launch: little enough for Ctrl-C to feel instant
 LAUNCH_BYTES = 2**22  # of histories and noise in one launch
 ROLLOUT = """\
-from sddenet.kernels.entries.cpu import work
+from sddenet.kernels.entries.cpu import {0}, work
 
 def rollout(board, post, helper, rows, reals, ints):
-    work(board, post, helper, rows, reals, ints)
+    work({0}, board, post, helper, rows, reals, ints)
 """
 _WORK = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_int64, ctypes.c_bool, *[ctypes.c_void_p] * 3)
 _loaded: list[Any] = []  # machine code must outlive every address into it
@@ -84,15 +86,15 @@ class CpuEngine(Engine):
         sizes, self.width = plan.sizes, host_simd().tile // self.dtype.itemsize
         if training and paths * 2 <= self.width * device.threads:  # half tiles keep more cores busy
             self.width //= 2
-        self._shares = min(device.threads, math.ceil(paths / self.width))
+        self._shares = min(device.threads, math.ceil(max(paths, sizes.population) / self.width))
         frames = sizes.warm + sizes.steps + 1
         (storage, sums_size), scratch_size = gradient_storage(plan, self.width), scratch_rows(plan, self.width)
         tape, sums_size = tape_layout(plan, self.width, training, False), sums_size * training
         rows = tape.frames_size + tape.saved_size + plan.paths_size + scratch_size + 2 * sums_size
         limits.require_memory(
-            self._shares * rows * self.width * self.dtype.itemsize,
+            max(self._shares * self.width, sizes.population) * rows * self.dtype.itemsize,
             f"Running {sizes.steps:,} steps of {plan.model.name} on {self._shares} threads",
-            "Use fewer steps, a smaller network or fewer threads.",
+            f"Use fewer steps, a smaller network or {'a smaller population' if plan.in_phases else 'fewer threads'}.",
         )
         reach = sum(max(term.steps, 0) for term in plan.pasts.terms)
         work = frames * (6 * sizes.weight_count + 40 * (plan.frame.frame_size + plan.rows.ring) + reach)
@@ -105,11 +107,11 @@ class CpuEngine(Engine):
         self._order = self._board[ORDER_START:].view(ORDER)[0]
         self._buffers: dict[str, Array] = {}
         self._compile()
-        self._population = self.weights[None]
+        self._candidates = self.weights[None]
         for name, array in ("ints", self._ints), ("reals", self.reals):
             self._order[name] = array.ctypes.data
         self._order["shares"], self._order["sums_size"] = self._shares, sums_size
-        self._reserve("scratch", self._shares * scratch_size)
+        self._scratch_size, self._posts = scratch_size, 1
         self._reserve("sums", self._shares * sums_size)
         self._gradients = np.zeros((self._shares, sizes.weight_count * training), self.dtype)
         self._order["gradients"] = self._gradients.ctypes.data
@@ -121,11 +123,18 @@ class CpuEngine(Engine):
 
     def _compile(self) -> None:
         shape = self.dtype.name, self.width
-        self._work = _WORK(_address(ROLLOUT, "rollout", "board int bool rows shared ints", *shape))
+        self._work = _WORK(
+            _address(
+                ROLLOUT.format("run_populations" if self.plan.in_phases else "run_paths"),
+                "rollout",
+                "board int bool rows shared ints",
+                *shape,
+            )
+        )
         for name, function in self.plan.functions.items():
             self._order[name] = _address(f"{IMPORTS}\n{function.function('traced')}", "traced", SIGNATURE, *shape)
         if self.plan.cell:
-            self._order["cell"] = _address(cell_source(self.plan.cell), "cell", "tile rows rows int bool", *shape)
+            self._order["cell"] = _address(self.plan.cell, "cell", cells.SIGNATURE, *shape)
 
     def _reserve(self, name: str, rows: int) -> Array:
         """The buffer `name`, of at least `rows` rows, starting on a cache line."""
@@ -136,14 +145,37 @@ class CpuEngine(Engine):
             self._order[name] = held.ctypes.data
         return held[:size]
 
-    def _prepare(self, tiles: int, backward: bool, recording: bool) -> None:
-        slots, tape = tiles if recording else self._shares, tape_layout(self.plan, self.width, backward, recording)
+    def _prepare_gangs(self, count: int, policies: int, backward: bool) -> int:
+        """Returns how many tiles are at work at once."""
+        plan, order, members = self.plan, self._order, self.plan.sizes.population
+        gang, lockstep = gangs(count, members, self.width, policies, self._shares)
+        self._program = program(plan.sizes, plan.exchanges, backward)
+        order["gang"], order["lockstep"], order["phases"] = gang, lockstep, len(self._program.phases)
+        order["program"], self._posts = self._program.ints.ctypes.data, len(self._program.phases) if lockstep else 1
+        order["pool_size"] = plan.exchanges.widest * policies * -(-count // self.width)
+        order["means_size"] = (plan.exchanges.widest * count // members + chain_count(members)) // self.width + 1
+        self._reserve("pool", 2 * order["pool_size"])
+        self._reserve("means", self._shares * order["means_size"])
+        return self._shares * gang
+
+    def _prepare(self, count: int, policies: int, backward: bool, recording: bool) -> None:
+        tiles, tape = policies * -(-count // self.width), tape_layout(self.plan, self.width, backward, recording)
+        working = self._prepare_gangs(count, policies, backward) if self.plan.in_phases else self._shares
+        slots, size = (
+            tiles if recording else working,
+            working * (tape.frames_size + self._scratch_size + self.plan.paths_size),
+        )
+        if self.plan.in_phases and "frames" not in self._buffers:
+            limits.require_memory(
+                size * self.width * self.dtype.itemsize, "Running whole populations", "Use fewer members."
+            )
         if recording:
             size = slots * (tape.saved_size + self.plan.paths_size) * self.width * self.dtype.itemsize
             limits.require_memory(size, "Recording whole paths", "Use fewer steps or a smaller network.")
         for name, value in tape._asdict().items():
             self._order[name] = value
-        self._reserve("frames", self._shares * tape.frames_size)
+        self._reserve("frames", working * tape.frames_size)
+        self._reserve("scratch", working * self._scratch_size)
         self._saved = self._reserve("saved", slots * tape.saved_size).reshape(slots, -1, self.width)
         self._paths = self._reserve("paths", slots * self.plan.paths_size).reshape(slots, -1, self.width)
         self._results = self._reserve("results", tiles * layout.RESULT_ROWS).reshape(tiles, -1, self.width)
@@ -152,14 +184,14 @@ class CpuEngine(Engine):
         self._work(self._board.ctypes.data, post, helper, None, None, None)
 
     def _launch(self, job: layout.Job, draws: Draws, fresh: bool) -> Array:
-        policies = len(self._population)
-        needs = policies * -(-job.count // self.width), bool(job.backward), bool(job.recording)
+        policies = len(self._candidates)
+        needs = job.count, policies, bool(job.backward), bool(job.recording)
         if needs != self._reserved:
             self._prepare(*needs)
             self._reserved = needs
         noise = 0 if draws.noise is None else draws.noise.ctypes.data
         inputs = LaunchInputs(
-            fresh and job.backward, draws.history.ctypes.data, noise, self._population.ctypes.data, policies
+            fresh and job.backward, draws.history.ctypes.data, noise, self._candidates.ctypes.data, policies
         )
         self._board[ORDER_START : ORDER_START + len(job) + len(inputs)] = job + inputs
         for i, helper in enumerate(self._helpers):
@@ -169,7 +201,7 @@ class CpuEngine(Engine):
                 except RuntimeError:  # no new work once the main thread has ended; this thread takes all shares
                     break
         try:
-            self._serve(self._shares, False)
+            self._serve(self._posts, False)
         finally:  # even on Ctrl-C, because the other threads are still reading `draws`
             while self._board[UNFINISHED]:
                 time.sleep(1e-5)
@@ -182,15 +214,15 @@ class CpuEngine(Engine):
 
     def scores_of_many(self, weights: Array, sampler: Sampler, paths: int, iteration: int) -> Scores:
         """Each row of `weights` on the same few paths of an iteration. The scores are (policies, paths)."""
-        parts: list[Scores] = []
+        parts, paths = list[Scores](), sampler.whole(paths)
         chunk, at_once = self.chunk, max(self.chunk // paths, 1)
         try:
             self.chunk = paths
             for first in range(0, len(weights), at_once):
-                self._population = np.ascontiguousarray(weights[first : first + at_once], self.dtype)
-                parts += map(self._scores, self._launches(sampler, range(paths), iteration, paths))
+                self._candidates = np.ascontiguousarray(weights[first : first + at_once], self.dtype)
+                parts += (self._scores(found) for found, _ in self._launches(sampler, range(paths), iteration, paths))
         finally:
-            self._population, self.chunk = self.weights[None], chunk
+            self._candidates, self.chunk = self.weights[None], chunk
         return Scores(*(part.reshape(len(weights), paths) for part in Scores.joined(parts)))
 
     def _sums(self) -> Sums:
@@ -202,25 +234,31 @@ class CpuEngine(Engine):
         part = np.moveaxis(frames[:, :, rows], -1, 1)
         return part.reshape(len(part) * self.width, *part.shape[2:])[:count]
 
-    def _recorded(self, count: int) -> tuple[Array, Array]:
-        plan = self.plan
-        paths = self._paths[:, : plan.rows.adj_paths].swapaxes(1, 2).reshape(-1, plan.rows.adj_paths)
-        inputs = self._recorded_rows(count, slice(plan.frame.inputs, plan.frame.inputs + plan.sizes.observed))
-        return paths[:count], inputs[:, :-1]
+    def _rows(self, count: int, rows: slice) -> Array:
+        part = self._paths[:, rows].swapaxes(1, 2)
+        return part.reshape(-1, part.shape[2])[:count]
+
+    def _inputs(self, count: int) -> Array:
+        first = self.plan.frame.inputs
+        return self._recorded_rows(count, slice(first, first + self.plan.sizes.observed))[:, :-1]
 
     def leaves(self, sampler: Sampler, paths: range) -> Callable[[int, Node], Array]:
         """What the traced functions read on these paths: at a step, an input's or a term's values, (paths, size)."""
         launches, read = self._launches(sampler, paths, recording=True), slice(self.plan.frame.carry)
-        frames = np.concatenate([self._recorded_rows(results.shape[1], read).copy() for results in launches])
+        frames = np.concatenate([self._recorded_rows(results.shape[1], read).copy() for results, _ in launches])[
+            : len(paths)
+        ]
 
         @functools.cache
         def trajectory() -> Trajectory:
-            run, model = self.record(sampler, paths, inputs=False), self.plan.model
-            whole = Trajectory(model.h, model.steps, run.history, model.past_controls(model.control_steps))
+            run = self.record(sampler, paths, inputs=False)
+            whole = self.plan.pasts.trajectory(self.plan.sizes.steps, run.history, run.parameters)
             whole.states[:, whole.start :], whole.controls[:, whole.control_start :] = run.x, run.u
             return whole
 
         def leaf(k: int, node: Node) -> Array:
+            if node.op == "parameter":
+                return trajectory().parameter(node)
             if node.op == "term" and not node.detail.plain:  # the frames hold only its parts
                 return trajectory().read(node.detail, k)
             return frames[:, self.plan.sizes.warm + k, self.plan.row_of(node) :][:, : node.size]

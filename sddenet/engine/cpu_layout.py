@@ -17,6 +17,7 @@ LIVE_SHARE = 0.7  # of a ReLU's units, that are on for some path of a tile
 # does so little with each row that fetching it from beyond the caches costs more than that.
 TAPE_BYTES, NARROW_TAPE_BYTES = 2**29, 2**25
 NARROW = 25  # weights for each row of a frame
+LOCKSTEP, LOCKSTEP_TILES = 1.25, 2  # what going in lockstep costs a share: a factor, and as much as some further tiles
 ONE_SEGMENT = 31  # as a `shift`: no plan has 2**31 frames
 
 
@@ -63,9 +64,19 @@ def tape_layout(plan: Plan, width: int, backward: bool, recording: bool) -> Tape
         return TapeLayout(2 * frame.frame_size, 1, frames * rows, rows, 0)
     overrun = width  # the gradient's last panel may read so many rows past the tape
     most = NARROW_TAPE_BYTES if plan.sizes.weight_count <= NARROW * frame.frame_size else TAPE_BYTES
-    if frames * frame.frame_size * width * plan.dtype.itemsize <= most:
+    if plan.in_phases or frames * frame.frame_size * width * plan.dtype.itemsize <= most:
         return TapeLayout(frames * frame.frame_size + overrun, -1, 0, 0, ONE_SEGMENT)
     # The ring and the saved frames together are least when they are about equal.
     shift = math.ceil(math.log2(max(math.sqrt(frames * frame.adjoints / (2 * frame.frame_size)), GRADIENT_FRAMES)))
     ring, saved = 2 << shift, (frames >> shift) + 1
     return TapeLayout(ring * frame.frame_size + overrun, ring - 1, saved * frame.adjoints, frame.adjoints, shift)
+
+
+def gangs(paths: int, members: int, width: int, policies: int, shares: int) -> tuple[int, bool]:
+    """The tiles in a gang, and whether the shares go in lockstep; see `kernels.entries.cpu`."""
+    tiles = math.ceil(paths / width)
+    gang = min(math.lcm(members, width) // width, tiles)
+    longest = math.ceil(math.ceil(tiles / gang) / shares) * gang  # of the shares' work, in tiles
+    if policies > 1 or longest <= LOCKSTEP * math.ceil(tiles / shares) + LOCKSTEP_TILES:
+        return gang, False
+    return math.ceil(tiles / shares), True

@@ -37,9 +37,14 @@ def _weighted(places: TermPlaces, weights: Array, reals: Buffer) -> TermPlaces:
 
 
 class Pasts:
-    """For a policy that reads `observation` from `warm` steps before time 0."""
+    """For a policy that reads `observation` from `warm` steps before time 0, and `prepares` some rows for its steps.
 
-    def __init__(self, model: Model, observation: Graph, warm: int) -> None:
+    The paths buffer starts with a path's parameters, their tilts and those rows.
+    """
+
+    def __init__(self, model: Model, observation: Graph, warm: int, prepares: int = 0) -> None:
+        self.tilts = len(model.tilts or ())
+        self.parameters = model.family.size + self.tilts
         self.model, self.warm, outputs = model, warm, StepOutputs.of(model.step)
         self.extra_start = model.extra_start if outputs.extra else np.zeros(0)
         lowering = Lowering(model.h, outputs.applied)
@@ -62,7 +67,7 @@ class Pasts:
 
         points = self.origin + model.steps + 1
         sizes = [model.n, model.m, self.extra_start.size, *(track.node.size for track in self.tracks)]
-        *starts, self.size = (points * np.cumsum([0, *sizes])).tolist()
+        *starts, self.size = (self.parameters + prepares + points * np.cumsum([0, *sizes])).tolist()
         self.x, self.u, self.extra, *self._stored = map(Stored, starts, sizes)
         self._points = [warm + 1] * len(self.tracks)  # of each track, up to time 0
         for node in nodes:
@@ -107,15 +112,42 @@ class Pasts:
 
     @property
     def history_size(self) -> int:
-        """Numbers in what `with_tracks` gives for a path."""
+        """Numbers in a path's history and its tracks' pasts."""
         tracks = sum(points * stored.components for stored, points in zip(self._stored, self._points, strict=True))
         return (self.model.history_steps + 1) * self.model.n + tracks
 
-    def with_tracks(self, history: Array) -> Array:
-        """Each path's history, followed by each track's points up to time 0."""
-        model, parts = self.model, [history]
-        past = Trajectory(model.h, 0, history, model.past_controls(model.control_steps))
-        for track, points in zip(self.tracks, self._points, strict=True):
-            parts.append(past.over(track.latest, range(1 - points, 1)))
+    def trajectory(self, steps: int, history: Array, parameters: Array | None) -> Trajectory:
+        model = self.model
+        past = Trajectory(model.h, steps, history, model.past_controls(model.control_steps))
+        past.parameters, past.population = (
+            {} if parameters is None else model.family.split(parameters),
+            model.population,
+        )
+        return past
+
+    def starts(self, history: Array, parameters: Array | None, tilted: bool) -> Array:
+        """A row for each draw: its history, each track's points up to time 0, its parameters and their tilts."""
+        count = max(len(history), 0 if parameters is None else len(parameters))
+        parts = [np.broadcast_to(history, (count, *history.shape[1:]))]
+        if self.tracks:
+            past = self.trajectory(0, parts[0], parameters)
+            for track, points in zip(self.tracks, self._points, strict=True):
+                parts.append(past.over(track.latest, range(1 - points, 1)))
+        if parameters is not None:
+            tilts = self.model.tilts(parameters) if tilted and self.model.tilts else np.zeros((1, self.tilts))
+            parts += [np.broadcast_to(part, (count, part.shape[1])) for part in (parameters, tilts)]
         with np.errstate(over="ignore"):
-            return np.hstack([part.reshape(len(history), -1) for part in parts], dtype=history.dtype)
+            return np.hstack([part.reshape(count, part[0].size) for part in parts], dtype=history.dtype)
+
+    def start_adjoints(self, rows: Array) -> tuple[Array, Array]:
+        """From the adjoints of each path's rows, those of its history and its tracks' pasts, and of the past controls."""
+        model, known = self.model, self.origin + 1
+
+        def latest(stored: Stored, points: int) -> Array:
+            return rows[:, stored.path + (known - points) * stored.components : stored.path + known * stored.components]
+
+        history = latest(self.x, model.history_steps + 1).copy()
+        earlier = latest(self.x, known)[:, : -history.shape[1]]  # which repeats the history's first point
+        history[:, : model.n] += earlier.reshape(len(rows), -1, model.n).sum(axis=1)
+        tracks = map(latest, self._stored, self._points)
+        return np.hstack([history, *tracks]), latest(self.u, self.control_points)

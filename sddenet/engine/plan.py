@@ -21,19 +21,25 @@ from sddenet.kernels.layout import (
     Sizes,
     TargetSizes,
 )
-from sddenet.kernels.networks import activations
+from sddenet.model.population import require_population
 from sddenet.model.step import Rule
 from sddenet.model.traced import Model
 from sddenet.policies.policy import Policy, constant_policy
 from sddenet.policies.scaling import OutputMap
 from sddenet.support.checks import Array
-from sddenet.tracing.emit import Emitted, emit
+from sddenet.tracing.emit import Emitted, Home, emit, kept_rows
 from sddenet.tracing.graph import Graph, Node
 from sddenet.tracing.outputs import StepOutputs
+from sddenet.tracing.parameters import PREPARED
 from sddenet.tracing.slopes import detached
 
 from .buffer import Buffer
+from .cells import traced_cell, written_cell
+from .frames import frame_rows, learned, traced_layers
 from .pasts import Pasts
+from .phases import Exchanges
+
+OVERRUN = 32  # rows past an opening's, which the CPU's gradient may read
 
 
 @dataclass(frozen=True)
@@ -48,9 +54,11 @@ class Plan:
     rows: BufferRows
     offsets: Offsets
     layers: tuple[Layer, ...]
-    row_of: Callable[[Node], int]  # where in a frame an input or a delay term lies
+    row_of: Callable[[Node], int]  # where in a frame an input, a mean or a delay term lies
     functions: dict[str, Emitted]
-    cell: str | None  # the module with the network's kernels, if it has a hidden part
+    cell: str | None  # the source of the network's kernels, if it has a hidden part
+    exchanges: Exchanges
+    paths_size: int  # rows of the trajectories and the noise, of the former's adjoints, and of a network's opening
     ints: Array  # those that follow the header
     reals: Array
 
@@ -59,14 +67,14 @@ class Plan:
         return self.reals.dtype
 
     @property
-    def paths_size(self) -> int:
-        """Rows that the trajectories, the noise and the trajectories' adjoints need."""
-        return self.rows.adj_paths + self.rows.noise_path
+    def in_phases(self) -> bool:
+        """Whether its tiles advance together."""
+        return self.sizes.population > 1 or self.exchanges.widest > 0
 
     @property
     def drawn_size(self) -> int:
-        """Numbers in one path's history and noise."""
-        return self.pasts.history_size + self.sizes.steps * self.sizes.noises
+        """Numbers in one path's history, parameters and noise."""
+        return self.pasts.history_size + self.pasts.parameters + self.sizes.steps * self.sizes.noises
 
     def pack(
         self, paths_size: int, scratch_size: int, storage: Sequence[LayerStorage], block: BlockPlaces | None = None
@@ -88,42 +96,6 @@ def _rounded_up(bounds: Array, dtype: Any) -> Array:
     return np.where(rounded < bounds, np.nextafter(rounded, dtype.type(np.inf)), rounded)
 
 
-def _learned(model: Model, policy: Policy) -> range:
-    """The steps whose use of the weights the gradient counts."""
-    return model.learned or range(-policy.warm, model.steps)
-
-
-def _frame(
-    model: Model, policy: Policy, start: int, end: int, observed: int, is_network: bool
-) -> tuple[FrameRows, list[Layer]]:
-    """The rows of a frame whose delay terms lie from `start` to `end`, and the layers that act on them."""
-    cell, open_loop = policy.layout.cell, policy.network.inputs == "noise"
-    carry = end + (observed if open_loop else 0)
-    inputs = carry + cell.carry
-    hidden = inputs + observed + 2
-    memory = hidden + cell.hidden + cell.trends
-    adjoints = memory + cell.extra
-    is_rectifying = policy.network.family == "feedforward" and policy.network.activation_code == activations.RELU
-    layers, weights = list[Layer](), 0
-    for matrix in policy.layout.matrices if is_network else []:
-        first = max(0 if matrix.warms_up else policy.warm, policy.warm + _learned(model, policy).start)
-        places = carry + matrix.source, adjoints + matrix.target, first, weights
-        rectified = is_rectifying and matrix is not policy.layout.output
-        layers.append(Layer(matrix.rows, matrix.cols, *places, rectified, rectified and bool(layers)))
-        weights += matrix.rows * matrix.cols
-    raw = layers[-1].target if is_network else inputs  # a rule's result is its observation
-    size, mirror = raw + policy.control_dim if is_network else adjoints, 0
-    if policy.network.with_slopes:
-        mirror = size - inputs
-        size += mirror + max(layer.rows for layer in layers)
-        layers += [layer._replace(source=layer.source + mirror, target=layer.target + mirror) for layer in layers]
-    return FrameRows(
-        u=0, noise=policy.control_dim, sensor=policy.control_dim + model.noises, x=start,
-        open_loop=end if open_loop else 0, carry=carry, inputs=inputs,
-        hidden=hidden, memory=memory, adjoints=adjoints, raw=raw, mirror=mirror, frame_size=size,
-    ), layers  # fmt: skip
-
-
 def _add_function(
     function: Emitted, ints: Buffer, reals: Buffer, steps: range, work: int = 0, kept: bool = False
 ) -> int:
@@ -132,7 +104,9 @@ def _add_function(
     rows = np.arange(len(steps) if varies else 1)
     table = np.hstack([np.zeros((len(rows), 0)), *(part.take(rows, axis=0, mode="clip") for part in function.table)])
     start, fixed, indices = reals.add(table), reals.add(*function.fixed), ints.add(*function.indices)
-    return ints.add(GraphPlaces(start, table.shape[1] * varies, steps.start, fixed, indices, work, kept))
+    return ints.add(
+        GraphPlaces(start, table.shape[1] * varies, steps.start, fixed, indices, work, kept, len(function.exchanges))
+    )
 
 
 def _bounds(model: Model, outputs: OutputMap, dtype: np.dtype[Any]) -> Array:
@@ -142,41 +116,75 @@ def _bounds(model: Model, outputs: OutputMap, dtype: np.dtype[Any]) -> Array:
     return np.column_stack([outputs.offset, outputs.scale, outputs.gain, outputs.shift, low, high])
 
 
+def _row_finder(
+    model: Model, pasts: Pasts, frame: FrameRows, placed: list[int], means: list[Node]
+) -> Callable[[Node], int]:
+    """`placed` has the first row of each delay term, and then of each mean."""
+    rows_of_means = dict(zip(means, placed[len(pasts.terms) :], strict=False))
+
+    def row_of(node: Node) -> int:
+        if node.op == "input":
+            return int(getattr(frame, node.detail))
+        if node.op == "parameter":
+            return pasts.parameters if node.detail == PREPARED else int(model.family.columns[node.detail].start)
+        if node.op == "lookup":
+            return pasts.stored(node.detail).path
+        if node.op == "mean":
+            return rows_of_means[node]
+        return next(row for term, row in zip(pasts.terms, placed, strict=False) if term.same(node.detail))
+
+    return row_of
+
+
 def make_plan(model: Model, given: Policy | Rule | Graph, dtype: str) -> Plan:
     """A graph stands for a rule whose first outputs are the control. A recording holds the rest too."""
-    is_network = isinstance(given, Policy)
+    is_network, everything = isinstance(given, Policy), model.differentiated
     policy = given if isinstance(given, Policy) else constant_policy(model)
     if isinstance(given, Policy):
         observation = given.observation(model)
     else:
         observation = given if isinstance(given, Graph) else model.rule(given)
-    warm, cell = policy.warm, policy.layout.cell
-    pasts = Pasts(model, observation, warm)
+    warm, cell, (traced, opening) = policy.warm, policy.layout.cell, policy.graphs(model) or (None, None)
+    pasts = Pasts(model, observation, warm, opening.size if opening else 0)
     observation, terms, origin = pasts.observe, pasts.terms, pasts.origin
-    nodes = [*observation.nodes, *pasts.step.nodes]
-    sensors = max([0, *(node.size for node in nodes if node.op == "input" and node.detail == "sensor")])
-    *term_rows, end = np.cumsum([policy.control_dim + model.noises + sensors, *map(pasts.term_size, terms)]).tolist()
-    frame, layers = _frame(model, policy, term_rows[0], end, observation.size, is_network)
-
-    def row_of(node: Node) -> int:
-        if node.op == "input":
-            return int(getattr(frame, node.detail))
-        if node.op == "lookup":
-            return pasts.stored(node.detail).path
-        return next(int(row) for term, row in zip(terms, term_rows, strict=True) if term.same(node.detail))
-
     if not model.feedback:
         observation = Graph([detached(node) for node in observation.outputs])
-    observe, step = emit(observation, row_of, is_network), emit(pasts.step, row_of)
-    terminal = emit(pasts.terminal, row_of)
+    nodes = [node for graph in (observation, pasts.step, pasts.terminal, traced) if graph for node in graph.nodes]
+    sensors = max([0, *(node.size for node in nodes if node.op == "input" and node.detail == "sensor")])
+    means = list(dict.fromkeys(node for node in nodes if node.op == "mean"))
+    first_rows = [
+        policy.control_dim + model.noises + sensors,
+        *map(pasts.term_size, terms),
+        *(node.size for node in means),
+    ]
+    placed = np.cumsum(first_rows).tolist()
+    frame, layers = frame_rows(model, policy, placed[0], placed[-1], observation.size, is_network, traced)
+    row_of, layer_count = _row_finder(model, pasts, frame, placed, means), len(policy.layout.matrices) * bool(layers)
+
+    observe = emit(observation, row_of, is_network or everything, everything)
+    step, terminal = (emit(graph, row_of, True, everything) for graph in (pasts.step, pasts.terminal))
+    adj_paths = pasts.size + model.steps * model.noises + 1  # normals come in pairs
+    paths_size, each_step, at_start = adj_paths + pasts.size, Emitted(), Emitted()
+    source = written_cell(policy.network.kernels) if cell.carry + cell.hidden and not traced else None
+    if traced:
+        each_step = emit(traced, row_of, True, everything, Home("frame", frame.memory, 0))
+        if each_step.exchanges:
+            require_population(model, "The network pools a population's features")
+        if opening:
+            at_start = emit(opening, row_of, True, everything, Home("past", paths_size, len(each_step.layers)))
+            paths_size += sum(kept_rows(opening)) + OVERRUN
+        layers = [layer for function in (each_step, at_start) for layer in traced_layers(model, policy, function)]
+        source = traced_cell(each_step, at_start if opening else None)
+    exchanges = Exchanges(*(tuple(function.exchanges) for function in (observe, each_step, step, terminal)))
     # The adjoint of a lone step, whose values may hold whole networks, need not compute them again.
     lone = model.steps == 1
     terminal_work = step.work if lone else 0
 
-    adj_paths = pasts.size + model.steps * model.noises + 1  # normals come in pairs
     out = frame.adjoints + cell.carry  # after the adjoint frame, and the rows that pass a window's adjoint on
-    work = out + max(observation.size, pasts.step.size)
-    ring = work + max(observe.work, step.work, terminal_work + terminal.work)
+    work = out + max(
+        observation.size, pasts.step.size, exchanges.widest, policy.control_dim, pasts.x.path - pasts.parameters
+    )
+    ring = work + max(observe.work, step.work, terminal_work + terminal.work, each_step.work, at_start.work)
     rows = BufferRows(pasts.x.path, pasts.u.path, pasts.size, adj_paths, adj=0, out=out, work=work, ring=ring)
 
     ints, reals = Buffer(len(layout.PLAN.names)), Buffer()
@@ -184,19 +192,24 @@ def make_plan(model: Model, given: Policy | Rule | Graph, dtype: str) -> Plan:
     sizes = Sizes(
         n=model.n, m=model.m, levels=policy.control_dim, applies=StepOutputs.of(model.step).applied is not None,
         noises=model.noises, sensors=sensors, steps=model.steps, warm=warm, origin=origin,
-        first_frame=min((layer.first for layer in layers), default=warm), history_points=model.history_steps + 1,
+        first_frame=0 if everything else min((layer.first for layer in layers), default=warm),
+        earliest=-origin - 1 if everything else 1, history_points=model.history_steps + 1,
         control_points=pasts.control_points, term_count=len(terms), track_count=len(tracks),
         next_state=pasts.step.size - model.n, observed=observation.size,
-        window=cell.window, windowed=policy.windowed, units=cell.hidden, learned_end=_learned(model, policy).stop,
+        window=cell.window, windowed=policy.windowed, units=cell.hidden, learned_end=learned(model, policy).stop,
         activation=policy.network.activation_code, seeded=policy.network.seeded(model.n),
-        has_cell=cell.carry + cell.hidden > 0, layer_count=len(policy.layout.matrices) * is_network,
-        product_count=len(layers), weight_count=policy.layout.size * is_network,
+        has_cell=source is not None, layer_count=layer_count, product_count=len(layers) - len(at_start.layers),
+        opening_count=len(at_start.layers), weight_count=policy.layout.size * is_network,
+        parameters=pasts.parameters, parameters_at=pasts.history_size, tilts=pasts.tilts,
+        population=model.population, common=model.common,
     )  # fmt: skip
     offsets = Offsets(
-        terms=ints.add([pasts.term_places(term, row, reals) for term, row in zip(terms, term_rows, strict=True)]),
+        terms=ints.add([pasts.term_places(term, row, reals) for term, row in zip(terms, placed, strict=False)]),
         tracks=ints.add(tracks),
         maps=ints.add(policy.outputs.maps),
-        numbers=reals.add([model.h, math.sqrt(model.h), model.sign, model.penalty * model.h, 0.0, 0.0]),
+        numbers=reals.add(
+            [model.h, math.sqrt(model.h), model.sign, model.penalty * model.h, *[0.0] * (2 + pasts.tilts)]
+        ),
         times=reals.add(policy.clock),
         centre=reals.add(policy.inputs.centre if is_network else np.zeros(observation.size)),
         inverse_scale=reals.add(policy.inputs.inverse_scale if is_network else np.ones(observation.size)),
@@ -204,10 +217,14 @@ def make_plan(model: Model, given: Policy | Rule | Graph, dtype: str) -> Plan:
         past_controls=reals.add(model.past_controls(pasts.control_points)),
         observe=_add_function(observe, ints, reals, range(pasts.observe_first, model.steps)),
         step=_add_function(step, ints, reals, range(model.steps), kept=lone),
+        cell=_add_function(each_step, ints, reals, range(model.steps)),
+        opening=_add_function(at_start, ints, reals, range(1)),
         terminal=_add_function(terminal, ints, reals, range(model.steps, model.steps + 1), terminal_work, kept=True),
     )
     with np.errstate(over="ignore"):
         numbers = np.concatenate(ints.parts), np.concatenate(reals.parts).astype(dtype)
     functions = {"observe": observe, "step": step, "terminal": terminal}
-    kernels = policy.network.kernels if sizes.has_cell else None
-    return Plan(model, policy, pasts, sizes, frame, rows, offsets, tuple(layers), row_of, functions, kernels, *numbers)
+    return Plan(
+        model, policy, pasts, sizes, frame, rows, offsets, tuple(layers), row_of, functions, source, exchanges,
+        paths_size, *numbers,
+    )  # fmt: skip

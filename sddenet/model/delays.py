@@ -15,6 +15,7 @@ from sddenet.support.checks import Array
 from sddenet.tracing import recording
 from sddenet.tracing.array import Traced, lift
 from sddenet.tracing.graph import Node, copied, ordered
+from sddenet.tracing.parameters import assume, is_parametric, on_samples
 from sddenet.tracing.terms import FOREVER, STATE, Expression, Term, quadrature_weights, reaching
 
 QUADRATURES = ("midpoint", "trapezoid")
@@ -40,11 +41,24 @@ def _identity(value: Any, held: list[Any]) -> Any:
     return id(value.__code__), _identity(captured, held)
 
 
+def _varies(array: Any) -> str:
+    return "depends on a parameter that varies" if is_parametric(array.node) else "depends on the state or the control"
+
+
+def _longest(name: str, delay: Traced, h: float) -> float:
+    """Of a delay that parameters decide: a step beyond the draws that are known."""
+    draws = on_samples(delay.node)
+    checks.number(name, draws.min(), 0)
+    longest = (math.floor(draws.max() / h) + 1) * h
+    assume(np.all((delay >= 0) & (delay <= longest)).node)  # type: ignore[attr-defined]
+    return longest
+
+
 def _length(name: str, length: Any, h: float) -> float:
     """In steps. It is taken as whole if only rounding can have kept it from that."""
     if getattr(length, "is_traced", False):
         if length.value is None:
-            raise ValueError(f"{name} depends on the state or the control, which only the delay in `lag` may.")
+            raise ValueError(f"{name} {_varies(length)}, which only the delay in `lag` may.")
         length = length.value
     if np.size(length) > 1:
         raise ValueError(f"{name} has {np.size(length)} numbers. {ONE_DELAY}")
@@ -91,6 +105,8 @@ class Past:
         A delay that depends on x or u needs `longest`, and is held between 0 and that.
         """
         name = f"the delay in {self.label}.lag"
+        if longest is None and getattr(delay, "is_traced", False) and is_parametric(delay.node):
+            longest = _longest(name, delay, self.h)
         if longest is not None:
             most = math.ceil(_length("`longest`", longest, self.h))
             delay = self._moving(delay, longest)
@@ -106,7 +122,10 @@ class Past:
         """∫ exp(decay·s) X(t + s) ds over [-window, 0], in O(1) work per step."""
         name = f"{self.label}.memory"
         if getattr(decay, "is_traced", False):
-            raise ValueError(f"the decay in {name} depends on the state or the control. It must be a fixed number.")
+            raise ValueError(
+                f"the decay in {name} {_varies(decay)}. It must be a fixed number. For one that varies, keep the memory "
+                "as a further state Y, whose drift is X - decay * Y."
+            )
         decay = checks.number(f"the decay in {name}", decay)
         endless = type(window) in (float, np.float64) and window == math.inf
         if endless and decay <= 0:

@@ -120,13 +120,13 @@ def _code(member: Any) -> CodeType | None:
     return getattr(inspect.unwrap(function), "__code__", None)
 
 
-def _own_members(problem: Statement) -> dict[str, Any]:
+def own_members(problem: Statement) -> dict[str, Any]:
     return {name: value for owner in _owners(problem) for name, value in vars(owner).items()}
 
 
 def names_read(problem: Statement, methods: Iterable[str] | None = None) -> set[str]:
     """The attributes that these methods of the user's read, or else any of them, with the helpers that they call."""
-    own = {name: value for name, value in _own_members(problem).items() if name not in GENERATED}
+    own = {name: value for name, value in own_members(problem).items() if name not in GENERATED}
     waiting, found = list(own if methods is None else methods), set[str]()
     while waiting:
         member = own.pop(waiting.pop(), None)
@@ -139,7 +139,7 @@ def names_read(problem: Statement, methods: Iterable[str] | None = None) -> set[
 
 def check_spelling(problem: Statement, base: type[Statement]) -> None:
     """Refuse a near miss of a member, such as `difusion`, or another word for it, such as `x0`, if nothing reads it."""
-    own, methods, settings = _own_members(problem), base._methods, base._settings
+    own, methods, settings = own_members(problem), base._methods, base._settings
     for name, value in own.items():
         if name.startswith("_") or hasattr(base, name) or name in settings + methods:
             continue

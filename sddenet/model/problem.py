@@ -47,7 +47,7 @@ class Problem(Statement):
     _methods = "drift diffusion running terminal history control_history noise constraint observe solution".split()
     _methods += "transition stop".split()
     _settings = "horizon steps state_dim control_dim noise_dim maximize history_length control_bounds penalty".split()
-    _settings += "control_set chance discount stationary sensor_noise".split()
+    _settings += "control_set chance discount stationary sensor_noise population common_noise_dim".split()
     _checked: ClassVar[bool] = True  # the library's own problems skip the trials of their methods and their draws
 
     horizon: float
@@ -68,6 +68,8 @@ class Problem(Statement):
     discount: float  # a rate
     stationary: bool  # whether it goes on for ever, so that `horizon` is only the length simulated at a time
     sensor_noise: Any  # the deviation of white noise on each observation
+    population: int  # members that interact through sd.mean; paths come in whole populations, side by side
+    common_noise_dim: int  # how many of the last noises they share
 
     def drift(self, t: float, x: Any, u: Any) -> Any:
         """Shape `(state_dim,)`."""

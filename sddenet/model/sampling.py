@@ -1,7 +1,7 @@
 """Which paths are drawn. A path depends on the seed, the purpose and its own number, and on nothing else.
 
-The kernel makes Brownian noise from a key. Histories and a problem's own noise are drawn here, in
-blocks that are keyed likewise.
+The kernel makes Brownian noise from a key. Histories, parameters and a problem's own noise are drawn here, in
+blocks that are keyed likewise. Where members interact, all that is said of paths holds for whole populations.
 """
 
 from __future__ import annotations
@@ -20,14 +20,16 @@ from sddenet.support import checks, limits
 from sddenet.support.checks import Array
 from sddenet.support.errors import blaming
 
-from .drawing import Draw, calling, check_time_axis, draw_history, times_to_zero, unlike
+from .drawing import calling, check_time_axis, draw_history, times_to_zero, unlike
 from .independence import check_independence
+from .sources import Call
 from .traced import Model
 
 BLOCK_VALUES = 2**17  # numbers in a block: enough to make the cost of a call vanish
 KEPT_VALUES = 2**20  # in the blocks that are kept, so that several policies can run on one draw
 EVEN_GROUP = 128  # paths that count as one draw. Parts of one lattice offset each other, so errors are overstated
 KEYED_PATHS = 2**20  # even ones that share a key
+BlockDraw = Callable[[np.random.Generator, range], Array]  # for the paths with these numbers
 
 
 def _digest(*key: Any) -> bytes:
@@ -42,12 +44,13 @@ class Draws(NamedTuple):
     """The random inputs of `count` consecutive paths."""
 
     key: tuple[int, int]
-    first: int
+    first: int  # counted in populations
     count: int  # type: ignore[assignment]
     paired: bool
     history: Array  # (1 or one per path or pair, points, state_dim)
     noise: Array | None  # (count, steps, noise_dim), or None for Brownian increments
     even: bool = False
+    parameters: Array | None = None  # (1 or one per path or pair, values), if any vary
 
 
 def shaped_noise(name: str, value: Any, paths: int, model: Model, steps: int | None = None) -> Array:
@@ -70,9 +73,10 @@ class Prefetch(NamedTuple):
 class _Blocks:
     """An endless numbered sequence of draws, of which only the latest blocks and those to come are kept."""
 
-    def __init__(self, method: Any, draw: Draw, shape: tuple[int, int], key: Any, dtype: Any) -> None:
+    def __init__(self, method: Any, draw: BlockDraw, shape: tuple[int, int], key: Any, dtype: Any, unit: int) -> None:
         self.draw, self.key, self.dtype, self.safe = draw, key, dtype, getattr(method, "thread_safe", False)
-        self.size = unlike(2 ** int(np.clip(np.log2(BLOCK_VALUES / (shape[0] * shape[1])), 4, 11)), *shape)
+        size = 2 ** int(np.clip(np.log2(BLOCK_VALUES / (shape[0] * shape[1])), 4, 11))
+        self.size = unlike(-(-size // unit) * unit, *shape, stride=unit)
         self.kept = max(KEPT_VALUES // (self.size * shape[0] * shape[1]), 1)
         self.latest: dict[int, Array] = {}
         self.coming: tuple[int, Future[Array]] | None = None
@@ -80,7 +84,13 @@ class _Blocks:
         self.used = 0
 
     def _drawn(self, index: int) -> Array:
-        return np.ascontiguousarray(self.draw(generator(*self.key, index), self.size), self.dtype)
+        paths = range(index * self.size, (index + 1) * self.size)
+        return np.ascontiguousarray(self.draw(generator(*self.key, index), paths), self.dtype)
+
+    def fresh(self, paths: range) -> Array:
+        """Without a look at those that are kept, so that any thread may ask."""
+        blocks = range(paths.start // self.size, (paths.stop - 1) // self.size + 1)
+        return np.concatenate([self._drawn(index) for index in blocks])[paths.start % self.size :][: len(paths)]
 
     def _sent(self, index: int, prefetch: Prefetch) -> Any:
         return prefetch.send(self._drawn(index))
@@ -124,13 +134,13 @@ class _Blocks:
         return parts[0] if len(parts) == 1 else (prefetch.xp if prefetch else np).concatenate(parts)
 
 
-def _draw_history(model: Model, rng: np.random.Generator, paths: int) -> Array:
-    return draw_history(model.problem.history, times_to_zero(model.history_steps, model.h), model.n, rng, paths)
+def _history(model: Model, method: Any, rng: np.random.Generator, paths: int) -> Array:
+    return draw_history(method, times_to_zero(model.history_steps, model.h), model.n, rng, paths)
 
 
-def _draw_noise(model: Model, rng: np.random.Generator, paths: int) -> Array:
+def _noise(model: Model, method: Any, rng: np.random.Generator, paths: int) -> Array:
     """A stationary problem's run may be longer than one draw, and is then made of several."""
-    method, steps = model.problem.noise, model.stated_steps
+    steps = model.stated_steps
     with calling(method):
         pieces = [
             shaped_noise("the noise", method(rng, paths), paths, model, steps) for _ in range(0, model.steps, steps)
@@ -138,12 +148,21 @@ def _draw_noise(model: Model, rng: np.random.Generator, paths: int) -> Array:
     return (pieces[0] if len(pieces) == 1 else np.concatenate(pieces, axis=1))[:, : model.steps]
 
 
+def _source(model: Model, name: str) -> tuple[Call, tuple[int, int]]:
+    """How the method `name` is called, and the shape of a path's draw."""
+    if name == "history":
+        return partial(_history, model), (model.history_steps + 1, model.n)
+    return partial(_noise, model), (model.steps, model.noises)
+
+
 def fixed_history(model: Model) -> Array | None:
     """The history that all paths share, or None if it is random."""
+    if model.sources.by_path("history", *_source(model, "history")):
+        return None
     rng, paths = generator("probe"), unlike(5, model.n, model.history_steps + 1)
-    history = _draw_history(model, rng, paths)
+    history = _history(model, model.sources.history, rng, paths)
     if rng.random() == generator("probe").random() and np.all(history == history[0]):
-        return history[:1]
+        return history[:1] if model.population == 1 or len(history) == 1 else None
     if len(history) == 1:
         with blaming(model.problem.history):
             raise ValueError("it draws one history for all paths. Draw one for each, with `paths` as the first axis.")
@@ -155,22 +174,21 @@ def has_random_history(model: Model) -> bool:
 
 
 def _check_draws(model: Model, name: str) -> None:
-    """Examine the problem's `history` or `noise`, once for each model."""
-    method = getattr(model.problem, name)
-    if name in model.examined or not model.problem._checked or model.is_default(name):
+    """Examine the problem's `history` or `noise`, once for each model. A population's members may share draws."""
+    method, (call, shape), size = model.sources.typical(name), _source(model, name), model.population
+    if method is None or name in model.examined or not model.problem._checked or model.is_default(name):
         return
     if name == "history":
-        check_time_axis(method, times_to_zero(model.history_steps, model.h), model.n)
-        check_independence(method, partial(_draw_history, model), (model.history_steps + 1, model.n))
-    else:
-        check_independence(method, partial(_draw_noise, model), (model.steps, model.noises))
+        check_time_axis(model.sources.history, times_to_zero(model.history_steps, model.h), model.n)
+    if size == 1:
+        check_independence(method, partial(call, method), shape)
     model.examined.add(name)
 
 
 class Sampler:
     """The paths for one seed and purpose. Given `history` or `noise` arrays take the place of draws.
 
-    `even` Brownian paths are not independent: see `kernels.rollout.lattice`.
+    `even` Brownian paths are not independent: see `kernels.rollout.lattice`. In a population only the common noise is.
     """
 
     def __init__(
@@ -178,7 +196,7 @@ class Sampler:
         paired: bool = False, even: bool = False, history: Array | None = None, noise: Array | None = None,
     ) -> None:  # fmt: skip
         model = model.original
-        self.model, self.key, self.dtype = model, (seed, purpose), dtype
+        self.model, self.key, self.dtype, self.population = model, (seed, purpose), dtype, model.population
         self.paired = paired and model.problem.noise is None and noise is None
         self.even = even and model.problem.noise is None and noise is None
         if history is None:
@@ -187,42 +205,88 @@ class Sampler:
         if noise is None:
             _check_draws(model, "noise")
         self.history = None if history is None else np.ascontiguousarray(history, dtype)
-        self.noise = noise
-        problem, shapes = model.problem, ((model.history_steps + 1, model.n), (model.steps, model.noises))
-        self._histories = _Blocks(
-            problem.history, partial(_draw_history, model), shapes[0], (*self.key, "history"), dtype
+        self.noise, family = noise, model.family
+        shape, key = (1, sum(one.samples.shape[1] for one in family.drawn) or 1), (*self.key, "parameters")
+        self._parameters = _Blocks(
+            None, lambda rng, paths: family.draw(rng, len(paths)), shape, key, float, self.population
         )
-        self._noises = _Blocks(problem.noise, partial(_draw_noise, model), shapes[1], (*self.key, "noise"), dtype)
+        self._histories = self._blocks("history", history is None)
+        self._noises = self._blocks("noise", noise is None and model.problem.noise is not None)
+
+    def _blocks(self, name: str, used: bool) -> _Blocks:
+        sources, (call, shape), parameters = self.model.sources, _source(self.model, name), self._parameters
+        method, by_path = sources.typical(name), sources.by_path(name, call, shape) if used else None
+
+        def draw(rng: np.random.Generator, paths: range) -> Array:
+            drawn = by_path(rng, parameters.fresh(paths)) if by_path else call(method, rng, len(paths))
+            return np.broadcast_to(drawn, (len(paths), *shape))
+
+        return _Blocks(method, draw, shape, (*self.key, name), self.dtype, self.population)
+
+    @property
+    def unit(self) -> int:
+        """Paths that no launch and no rank may part."""
+        return self.population * (1 + self.paired) if self.population > 1 else 1
+
+    def whole(self, paths: int, fewest: int = 1) -> int:
+        """A number of paths, rounded up to at least the `fewest` units of a population."""
+        return max(-(-paths // self.unit), fewest) * self.unit if self.population > 1 else paths
 
     @property
     def group(self) -> int:
         """Consecutive paths that count as one independent draw."""
-        return EVEN_GROUP if self.even else 1 + self.paired
+        return EVEN_GROUP if self.even and self.population == 1 else (1 + self.paired) * self.population
 
     @property
     def kept_paths(self) -> int:
-        """That can be drawn again at no cost, if they were the last. An even number."""
+        """That can be drawn again at no cost, if they were the last. They are whole pairs."""
         drawn = [self._histories] * (self.history is None) + [self._noises] * (self.model.problem.noise is not None)
-        return min([limits.PATHS, *(max(blocks.kept - 2, 1) * blocks.size // 2 * 2 for blocks in drawn)])
+        pair = 2 * self.population
+        return max(min([limits.PATHS, *(max(blocks.kept - 2, 1) * blocks.size for blocks in drawn)]) // pair, 1) * pair
+
+    def _drawn_rows(self, first: int, count: int, iteration: int, batch: int) -> tuple[int, int]:
+        """The start and the count of these paths' histories or parameters, which a pair shares."""
+        shift, size = int(self.paired), self.population
+        start = iteration * ((batch // size + shift) >> shift) + (first // size >> shift)
+        return start * size, ((count // size + shift) >> shift) * size
+
+    def parameters(self, first: int, count: int, iteration: int = 0, batch: int = 0) -> Array | None:
+        """As `Draws` holds them."""
+        if not self.model.family.drawn:
+            return self.model.family.typical[None] if self.model.family.size else None
+        return np.asarray(
+            self._parameters.take(*self._drawn_rows(first, count, iteration, batch), None, None, not batch)
+        )
+
+    def for_each_path(self, rows: Array, count: int, xp: Any = np) -> Array:
+        """From rows that pairs, or all paths, share."""
+        if len(rows) == 1 or not self.paired:
+            return xp.broadcast_to(rows, (count, *rows.shape[1:]))  # type: ignore[no-any-return]
+        return xp.repeat(rows.reshape(-1, self.population, *rows.shape[1:]), 2, axis=0).reshape(-1, *rows.shape[1:])[
+            :count
+        ]  # type: ignore[no-any-return]
 
     def draws(
         self, first: int, count: int, iteration: int = 0, batch: int = 0, prefetch: Prefetch | None = None,
         spare: Executor | None = None,
     ) -> Draws:  # fmt: skip
-        """Paths `first` to `first + count` of an iteration, in a run of `batch` paths for each."""
-        shift, history, noise = int(self.paired), self.history, self.noise
+        """Paths `first` to `first + count` of an iteration, in a run of `batch` paths for each: whole populations."""
+        history, noise, size = self.history, self.noise, self.population
+        count = -(-count // size) * size
         if history is None:
-            start = iteration * ((batch + shift) >> shift) + (first >> shift)
-            history = self._histories.take(start, (count + shift) >> shift, prefetch, spare, not batch)
+            history = self._histories.take(
+                *self._drawn_rows(first, count, iteration, batch), prefetch, spare, not batch
+            )
         elif len(history) > 1:
             history = history[first : first + count]
         if noise is not None:
             noise = np.ascontiguousarray(noise[first : first + count], self.dtype)
         elif self.model.problem.noise is not None:
             noise = self._noises.take(iteration * batch + first, count, prefetch, spare, not batch)
+        parameters, first = self.parameters(first, count, iteration, batch), first // size
         if self.even:  # iterations that follow each other share a lattice, so that their sum is even too
-            stride = batch + batch % 2
+            stride = batch // size + batch // size % 2
             iteration, earlier = divmod(iteration, max(KEYED_PATHS // max(stride, 1), 1))
             first += earlier * stride
         key = struct.unpack("<II8x", _digest(*self.key, iteration))
-        return Draws(key, first, count, self.paired, history, noise, self.even)
+        return Draws(key, first, count, self.paired, history, noise, self.even, parameters)

@@ -24,6 +24,7 @@ DATA = {
     "maximize": "minimize minimise sense",
     "discount": "discountrate",
     "sensor_noise": "observationnoise measurementnoise obsnoise",
+    "common_noise_dim": "commonnoise commondim ncommon",
     "control_set": "actionset actionspace controlspace",
 }
 METHODS = {
@@ -43,7 +44,7 @@ GRID = {
     "step": "dt deltat timestep",
 }
 # Values that ask for what happens anyway.
-HARMLESS = dict.fromkeys(("history", "start", "control_history", "discount", "sensor_noise"), 0)
+HARMLESS = dict.fromkeys(("history", "start", "control_history", "discount", "sensor_noise", "common_noise_dim"), 0)
 HARMLESS |= dict.fromkeys(("state_dim", "control_dim", "dim"), 1)
 HINTS = {
     "history": "Return the starting state from a method `history(self, t, rng, paths)`",

@@ -15,17 +15,22 @@ from sddenet.support.checks import Array
 from sddenet.tracing.array import Traced
 from sddenet.tracing.graph import Graph, Node, constant, signals
 from sddenet.tracing.outputs import StepOutputs
+from sddenet.tracing.parameters import parameters_in
 from sddenet.tracing.slopes import as_traced
 from sddenet.tracing.terms import STATE, Term, unique
 
 from . import controls, events, extent, sensors, trials, weighting
 from .assembly import Equations, assembled
 from .bounds import control_bounds, moving_bounds
+from .conditioning import Tilts
 from .drawing import draw_history, times_to_zero, unlike
+from .family import Family
 from .members import is_default, read_members
 from .parameters import check_spelling
+from .population import averages, means_in, read_population, require_population
 from .problem import Problem, Statement
 from .recorder import Recorder
+from .sources import Sources
 from .step import Rule, condition, euler, flattened, noise_shock, shaped
 from .trajectory import Trajectory
 
@@ -58,6 +63,7 @@ class Model:
 
     def __init__(self, problem: Problem) -> None:
         _check_statement(problem)
+        self.family = Family(problem)
         self.problem, self.name, self.members = problem, type(problem).__name__, read_members(problem)
         self.horizon = checks.number("horizon", problem.horizon, 0, strict=True)
         self.steps = checks.whole("steps", problem.steps, 1, LONGEST_RUN if self.stationary else limits.STEPS)
@@ -79,11 +85,12 @@ class Model:
         self._recorder = Recorder(self.n, self.m, self.noises, self.h, timeless=self.stationary)
         self._rules: dict[Any, tuple[Rule, Graph]] = {}
         self.examined: set[str] = set()  # the random methods that a sampler has found sound
-        # See `variants` for these two.
-        self.original, self.feedback = self, True
+        # See `variants` for these three.
+        self.original, self.feedback, self.differentiated = self, True, False
         self.learned: range | None = None  # the steps whose use of the weights a gradient counts, if not all
         self._trace_bounds()
         self._trace()
+        self._check_control_history()
         self.reach_back(self.read)
         points = self._trials()
         self._recorder.verify(points)
@@ -92,6 +99,10 @@ class Model:
     @property
     def stationary(self) -> bool:
         return self.members.stationary
+
+    @property
+    def population(self) -> int:
+        return self.sources.population
 
     def is_default(self, name: str) -> bool:
         return is_default(self.problem, name)
@@ -117,7 +128,7 @@ class Model:
         rng, histories = np.random.default_rng(0), np.zeros((1, 1, self.n))
         with suppress(TypeError, ValueError):  # it is reported if it is drawn: arrays may be given in its place
             times = times_to_zero(self.history_steps, self.h)
-            histories = draw_history(self.problem.history, times, self.n, rng, unlike(5, self.n, len(times)))
+            histories = draw_history(self.sources.history, times, self.n, rng, unlike(5, self.n, len(times)))
         found: list[trials.Trial] = []
         for i in range(trials.PATHS):
             path = Trajectory(self.h, self.steps, histories[i % len(histories)], self.past_controls(self.control_steps))
@@ -191,12 +202,24 @@ class Model:
         if problem.observe is not None:
             self.readings = Graph([self.trace(problem.observe, flattened, acting=False)], f"{self.name}.observe")
         self.read = self.terms + (self.readings.terms if self.readings else [])
+        written += self.readings.outputs if self.readings else []
+        self.family.require_named(written)
+        self.averages = averages(written)
+        population, self.common = read_population(problem, self.noises, any(means_in(written)))
+        self.sources, self.tilts = Sources(self.family, population), Tilts(self.family) if self.family.known else None
         self.reach = max(term.steps for term in self.read)
         self.history_steps = self.reach
         if problem.history_length is not None:
             self.history_steps = checks.whole_steps("history_length", problem.history_length, self.h, limits.STEPS)
         self.control_steps = max(self.history_steps, self.reach, 1)
         self._controls_known = self.control_steps  # the steps over which `control_history` is called
+
+    def _check_control_history(self) -> None:
+        if self.family.drawn and self.sources.reads_parameters("control_history"):
+            raise ValueError(
+                f"{self.name}.control_history reads a parameter that varies, and all paths share the controls before "
+                "time 0. Give it a fixed value, or carry what is pending in further states that `history` sets."
+            )
 
     def _assemble(self, points: list[trials.Trial]) -> None:
         if self.bounds is not None or not controls.is_box(self.control_set):
@@ -242,6 +265,13 @@ class Model:
             other._weigh(weights)
         return other
 
+    def drawing_from(self, sources: Sources) -> Model:
+        """The same equations, for a smaller population or with the parameters shifted."""
+        other = self._copy()
+        other.sources, other.family = sources, sources.family
+        vars(other).pop("_control_history", None)
+        return other
+
     def priced(self, penalty: float) -> Model:
         """The model with this penalty. Under a `chance`, it is the cost of a path that breaks the constraint."""
         other = self._copy()
@@ -262,10 +292,12 @@ class Model:
             self.history_steps = history_steps
         elif not self.is_default("history"):
             need = extent.Need.of(terms, "x", self.h)
-            self.history_steps = extent.history_steps(problem.history, need, self.history_steps, self.h, self.n)
+            self.history_steps = extent.history_steps(self.sources.history, need, self.history_steps, self.h, self.n)
         if not self.is_default("control_history"):
             need, known = extent.Need.of(terms, "u", self.h), self._controls_known
-            self._controls_known = extent.control_steps(problem.control_history, need, known, self.h, self.m)
+            self._controls_known = extent.control_steps(
+                self.sources.typical("control_history"), need, known, self.h, self.m
+            )
             vars(self).pop("_control_history", None)
         self.control_steps = max(self.history_steps, self._controls_known)
 
@@ -285,9 +317,16 @@ class Model:
         if key not in self._rules:
             shape = f"shape ({self.m},), as control_dim = {self.m}"
             control = self.trace(rule, lambda v: shaped(v, self.m, shape), acting=False)
+            self._check_rule(control)
             self._recorder.verify(self._trials())
             self._rules[key] = rule, Graph([control], "The policy")  # the rule keeps the ids alive
         return self._rules[key][1]
+
+    def _check_rule(self, control: Node) -> None:
+        if any(parameter not in self.family.names for parameter in parameters_in([control])):
+            raise ValueError(f"The rule reads an sd.Random that {self.name} lacks. Take it from this problem itself.")
+        if any(means_in([control])):
+            require_population(self, "The rule takes sd.mean")
 
     def past_controls(self, count: int) -> Array:
         """The controls over the `count` steps before time 0, oldest first; constant before those that are read."""
@@ -295,7 +334,7 @@ class Model:
 
     @cached_property
     def _control_history(self) -> Array:
-        return extent.controls_before(self.problem.control_history, self._controls_known, self.h, self.m)
+        return extent.controls_before(self.sources.typical("control_history"), self._controls_known, self.h, self.m)
 
     def require_control(self) -> None:
         """Refuse to train if no gradient leads from the objective to the control."""

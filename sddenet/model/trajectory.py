@@ -11,7 +11,8 @@ import numpy as np
 from sddenet.support.checks import Array
 from sddenet.tracing.array import PAST_METHODS, lift
 from sddenet.tracing.graph import Node, ordered
-from sddenet.tracing.interpret import node_value
+from sddenet.tracing.interpret import node_value, population_means
+from sddenet.tracing.parameters import Parameter
 from sddenet.tracing.terms import FOREVER, Term
 from sddenet.tracing.trace import trace
 
@@ -52,6 +53,11 @@ class Trajectory:
         self.controls = np.zeros((*self._paths, self.control_start + steps, past_controls.shape[-1]))
         self.states[..., : self.start + 1, :], self.controls[..., : self.control_start, :] = history, past_controls
         self._kernels: dict[Any, Any] = {}
+        self.parameters: dict[Parameter, Array] = {}  # of each path; any other has its typical value
+        self.population = 1
+
+    def parameter(self, node: Node) -> Array:
+        return self.parameters.get(node.detail, node.detail.samples[0])
 
     def _signal(self, name: str, k: int, current: Array, acting: bool) -> Any:
         signal = current.view(_Signal)
@@ -86,6 +92,10 @@ class Trajectory:
                 value = _rows(part.detail, steps, first)
             elif part.op == "term":
                 value = self._term(part.detail, steps, first)
+            elif part.op == "parameter":
+                value = self.parameter(part)[..., None, :]
+            elif part.op == "mean":
+                value = population_means(found[part.args[0]], self.population)
             elif part.op == "input":
                 value = (
                     inputs[part.detail] if part.detail in inputs else self._points(Term(part.detail, "lag", 0), steps)

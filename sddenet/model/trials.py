@@ -31,7 +31,7 @@ class Trial(NamedTuple):
     def leaves(self, node: Node) -> Any:
         if node.op == "term":
             return getattr(self, node.detail.signal).read(node.detail.at(self.k))
-        return getattr(self, node.detail)
+        return self.x.path.parameter(node) if node.op == "parameter" else getattr(self, node.detail)
 
 
 def _control(low: Array, high: Array, rng: np.random.Generator) -> Array:

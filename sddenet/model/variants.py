@@ -1,6 +1,7 @@
 """Changed copies of a model, which training solves on its way to the real one. They share its random paths.
 
 A copy's `original` is the real one. Without `feedback`, no gradient passes through what the policy observes.
+In one that is `differentiated`, the adjoint goes to the parameters, the history and the noise, and not to the weights.
 """
 
 from __future__ import annotations

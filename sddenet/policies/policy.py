@@ -14,13 +14,17 @@ import numpy as np
 
 from sddenet.model import controls, sensors
 from sddenet.model.control_sets import ControlSet
+from sddenet.model.population import means_in, require_population
 from sddenet.model.traced import Model
 from sddenet.support import limits
 from sddenet.support.checks import Array
+from sddenet.tracing.array import lift
 from sddenet.tracing.graph import Graph, Node
+from sddenet.tracing.parameters import parameters_in
 from sddenet.tracing.terms import STATE, Term, unique
 
-from .networks import MLP
+from .known import Known
+from .networks import MLP, composed
 from .networks.base import Network
 from .networks.layout import Layout
 from .scaling import OutputMap, Standardiser
@@ -53,6 +57,7 @@ class Policy:
     moving_bounds: bool = False  # whether the problem's `control_bounds` is a method
     stationary: bool = False  # whether it has no clock, and so runs for any number of steps
     sensed: bool = False  # whether it was made for readings with sensor noise
+    known: tuple[Known, ...] = ()  # the parameters that it is told
 
     @property
     def control_dim(self) -> int:
@@ -62,6 +67,21 @@ class Policy:
     def warm(self) -> int:
         """Steps of the history that the network reads."""
         return len(self.clock) - self.steps
+
+    @property
+    def curves(self) -> list[Known]:
+        """The known parameters that the network takes whole."""
+        return [known for known in self.known if _is_curve(self.network, known)]
+
+    @property
+    def told(self) -> list[Known]:
+        """The others, which end its observation."""
+        return [known for known in self.known if not _is_curve(self.network, known)]
+
+    @property
+    def reading_size(self) -> int:
+        """Of its observation, without those."""
+        return len(self.inputs) - sum(known.size for known in self.told)
 
     @property
     def parameter_count(self) -> int:
@@ -146,11 +166,30 @@ class Policy:
                     "Train one for this problem."
                 )
         graph = _observation(model, self.network, self.terms)
-        if graph.size != len(self.inputs):
+        if graph.size != self.reading_size:
             raise ValueError(
-                f"The policy reads {len(self.inputs)} values, and {model.name}.observe gives {graph.size}."
+                f"The policy reads {self.reading_size} values, and {model.name}.observe gives {graph.size}."
             )
-        return graph
+        if model.population == 1 and self.terms and any(means_in(graph.outputs)):
+            require_population(model, "The policy reads a population's means")
+        told = [known.node(model.family) for known in self.told]
+        return Graph([*graph.outputs, *told], "The observation") if told else graph
+
+    def graphs(self, model: Model) -> composed.Graphs | None:
+        """Of a network that is written in NumPy."""
+        if not isinstance(self.network, composed.Composed):
+            return None
+        curves = []
+        for known in self.curves:
+            value = known.stated(model.family)
+            node = model.family.nodes.setdefault(known.name, lift(value).node)
+            curves.append(composed.Curve(node, value.shape, known.centre, known.deviation))
+        return composed.traced(self.network, len(self.inputs), self.control_dim, self.steps, tuple(curves))
+
+    def warn_if_outside(self, model: Model) -> None:
+        """Of the range of known parameters that it was trained on."""
+        for known in self.known:
+            known.warn_if_outside(known.stated(model.family), stacklevel=5)
 
     def controller(self, *, observations: bool = False, paths: int | None = None) -> Controller:
         """The policy as a live controller, in NumPy alone: of one path, or of `paths` at once."""
@@ -173,6 +212,10 @@ class Policy:
         return f"<Policy {self.network!r}, {self.parameter_count:,} parameters>"
 
 
+def _is_curve(network: Network, known: Known) -> bool:
+    return network.reads_curves and bool(known.shape)
+
+
 def _observation(model: Model, network: Network, terms: list[Term] | None) -> Graph:
     if network.inputs == "noise":
         return Graph([Node("input", model.n + model.noises, (), "open_loop")], "The observation")
@@ -187,11 +230,13 @@ def _observation(model: Model, network: Network, terms: list[Term] | None) -> Gr
 
 
 def _default_terms(model: Model) -> tuple[list[Term], int]:
-    """x, the previous control if the problem reads past controls, and the problem's delay terms.
+    """x, the previous control if the problem reads past controls, and the problem's means and delay terms.
 
+    A term that a varying parameter enters is left to the network's memory, as it may give a hidden one away.
     With sensor noise there is one reading of x a step, so its delay terms are left to the network's memory.
     """
-    terms = unique(known for term in model.terms if (known := term.observable()))
+    fixed = [term for term in model.terms if not any(parameters_in([Node("term", 0, (), term)]))]
+    terms = unique(seen for term in [*fixed, *model.averages] if (seen := term.observable()))
     if model.members.sensor_noise is not None:
         terms = [STATE, *(term for term in terms if not sensors.reads_state(term))]
     if any(term.signal == "u" for term in model.terms):
@@ -205,16 +250,18 @@ def _kind_of_control(model: Model) -> dict[str, Any]:
 
 
 def _unweighted(
-    model: Model, network: Network, terms: list[Term] | None, windowed: int, clock: Array, outputs: OutputMap
-) -> Policy:
+    model: Model, network: Network, terms: list[Term] | None, windowed: int, clock: Array, outputs: OutputMap,
+    known: tuple[Known, ...] = (),
+) -> Policy:  # fmt: skip
     """A policy on raw inputs, as yet without weights."""
-    observed = _observation(model, network, terms).size
+    read = _observation(model, network, terms).size
+    observed = read + sum(one.size for one in known if not _is_curve(network, one))
     grid = model.horizon, model.steps, model.n, model.noises, model.history_steps
     inputs, past = Standardiser(np.zeros(observed), np.ones(observed)), model.past_controls(model.control_steps)
     return Policy(
-        network, *grid, past, terms, windowed or observed, 0 * clock if model.stationary else clock, inputs, outputs,
+        network, *grid, past, terms, windowed or read, 0 * clock if model.stationary else clock, inputs, outputs,
         problem=model.problem if terms is None or model.bounds else None,
-        stationary=model.stationary, sensed=model.members.sensor_noise is not None, **_kind_of_control(model),
+        stationary=model.stationary, sensed=model.members.sensor_noise is not None, known=known, **_kind_of_control(model),
     )  # fmt: skip
 
 
@@ -229,7 +276,9 @@ def new_policy(model: Model, network: Network, random_history: bool, rng: np.ran
     standard_time = (np.maximum(k, 0) / model.steps - 0.5) * 12**0.5 + np.minimum(k, 0) / max(warm, 1)
     low, high = (model.low, model.high) if network.bounds is None else np.clip([model.low, model.high], *network.bounds)
     outputs = OutputMap.within(low, high, network.output)
-    policy = _unweighted(model, network, terms, windowed, k * model.h if network.plain else standard_time, outputs)
+    known = tuple(Known.of(model.family.names[parameter], parameter) for parameter in model.family.known)
+    clock = k * model.h if network.plain else standard_time
+    policy = _unweighted(model, network, terms, windowed, clock, outputs, known)
     layout = policy.layout
     limits.require_memory(64 * layout.size, f"A network of {layout.size:,} weights", "Use a smaller one.")
     for matrix in layout.matrices:

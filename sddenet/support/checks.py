@@ -16,8 +16,14 @@ from .errors import Unknown
 Array = NDArray[Any]
 
 
+def _refuse_traced(name: str, value: Any) -> None:
+    if getattr(value, "is_traced", False):
+        raise TypeError(f"{name} cannot vary, and here it is {value.kind}. Give it one fixed value.")
+
+
 def number(name: str, value: Any, low: float = -math.inf, high: float = math.inf, *, strict: bool = False) -> float:
     """A finite number in [low, high], or in (low, high) if `strict`."""
+    _refuse_traced(name, value)
     if isinstance(value, np.ndarray) and value.size == 1:
         value = value.item()
     if not isinstance(value, Real) or isinstance(value, bool):
@@ -58,6 +64,7 @@ def _masked(value: Any, axes: int) -> bool:
 
 def real_array(name: str, value: Any) -> Array:
     """Finite real numbers, as float64."""
+    _refuse_traced(name, value)
     try:
         array = np.asarray(value)
         if array.dtype.kind not in "biufO" or value is None:

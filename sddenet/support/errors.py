@@ -37,6 +37,10 @@ class StoppedWarning(RuntimeWarning):
     """A run was stopped before its end."""
 
 
+class OutOfRangeWarning(UserWarning):
+    """A policy was given a parameter beyond those that it was trained on."""
+
+
 _PACKAGE = Path(__file__).parents[1], Path(__file__).parents[2] / "cli"  # the second in a checkout
 _LIBRARIES = (str(Path(np.__file__).parents[1]), sysconfig.get_path("stdlib"), "<")
 

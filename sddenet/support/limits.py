@@ -11,6 +11,7 @@ LAYERS = 64
 OPERATIONS = 2_000  # in one traced function
 VALUES = 1_000_000  # held by one traced function
 PATHS = 2**30
+POPULATION = 2**20
 ITERATIONS = 10**9
 SMALL = 2**23  # bytes
 SCORE_BYTES = 160  # of memory for each path in an estimate

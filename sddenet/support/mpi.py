@@ -59,10 +59,10 @@ class Ranks:
                     "Use the mpiexec, or srun's --mpi type, of the MPI library that mpi4py loads."
                 )
 
-    def share(self, paths: int) -> range:
-        """This rank's paths. Antithetic pairs stay together."""
-        pairs = (paths + 1) // 2
-        first, last = (min(2 * (pairs * rank // self.size), paths) for rank in (self.rank, self.rank + 1))
+    def share(self, paths: int, population: int = 1) -> range:
+        """This rank's paths. Antithetic pairs of them, or of populations, stay together."""
+        pairs = -(-paths // (2 * population))
+        first, last = (min(2 * population * (pairs * rank // self.size), paths) for rank in (self.rank, self.rank + 1))
         return range(first, last)
 
     def add(self, to_host: Callable[[Any], Any], xp: Any, gradient: Any, totals: Any) -> None:

@@ -18,6 +18,7 @@ from sddenet.support.errors import Untraceable
 
 from .graph import Node, constant
 from .operations import OPERATIONS
+from .parameters import VARIES, assume, is_parametric, on_samples
 from .recording import READ_AGAIN, STALE, current, is_counting, poses_to
 
 FUNCTIONS: dict[str, Callable[..., Any]] = {}  # by NumPy or SciPy name; `functions` fills it in
@@ -98,6 +99,8 @@ class Traced(NDArrayOperatorsMixin):
         return result
 
     def __getitem__(self, key: Any) -> Traced:
+        if isinstance(key, np.ndarray) and is_parametric(self.node):  # even an index that moves nothing at this step
+            return _picked(self, self._positions()[key])
         return self.rearranged(lambda index: index[_plain_index(key)])
 
     def __setitem__(self, key: Any, value: Any) -> None:
@@ -134,7 +137,7 @@ class Traced(NDArrayOperatorsMixin):
         """Lets `np.array([a, b])` through, as an array of objects that `lift` takes back."""
         if dtype is not None and np.dtype(dtype) != object:
             raise Untraceable(
-                "a value that depends on x or u cannot be stored in a plain array. "
+                f"{self.kind} cannot be stored in a plain array. "
                 "Fill in np.zeros_like(x), or use np.stack, or np.array without `dtype`."
             )
         elements, self.boxed = np.empty(self.size, object), True
@@ -143,7 +146,15 @@ class Traced(NDArrayOperatorsMixin):
         elements.flags.writeable = bool(copy)  # a write through np.asarray(y) could not reach y
         return elements.reshape(self.shape)
 
-    def __bool__(self) -> NoReturn:
+    @property
+    def kind(self) -> str:
+        return VARIES if is_parametric(self.node) else "a value that depends on x or u"
+
+    def __bool__(self) -> bool:
+        """A test of parameters alone, such as a check of their range, has an answer if all their draws agree."""
+        if self.size == 1 and is_parametric(self.node) and len(answers := np.unique(on_samples(self.node) != 0)) == 1:
+            assume((self != 0 if answers[0] else self == 0).node)
+            return bool(answers[0])
         raise Untraceable(
             "`if`, `and`, `or`, `max` and `min` need one answer, and this value differs from path to path. "
             "Use np.where, &, |, np.maximum and np.minimum, and build arrays for them with np.stack."
@@ -151,7 +162,7 @@ class Traced(NDArrayOperatorsMixin):
 
     def __float__(self) -> NoReturn:
         raise Untraceable(
-            "a value that depends on x or u cannot become a Python number. Use np.exp in place of math.exp "
+            f"{self.kind} cannot become a Python number. Use np.exp in place of math.exp "
             "and the like, and build arrays with np.array([a, b]) or by filling in np.zeros_like(x)."
         )
 
@@ -233,7 +244,10 @@ class _Element(NDArrayOperatorsMixin):
             raise AttributeError(name)
         return getattr(self.traced(), name)
 
-    __bool__, __float__ = Traced.__bool__, Traced.__float__
+    def __bool__(self) -> bool:
+        return bool(self.traced())
+
+    __float__ = Traced.__float__
 
 
 def _matrix_product(a: Any, b: Any) -> Any:
@@ -279,7 +293,7 @@ def _dispatch(name: str, function: Any, args: Any, options: dict[str, Any]) -> A
             return FUNCTIONS[name](*args, **options) if name in FUNCTIONS else elementwise(name, function, *args)
         what += f" with {', '.join(unknown)}"
     raise TypeError(
-        f"{what} is not supported on values that depend on x or u. "
+        f"{what} is not supported on values that depend on x or u, or on a parameter that varies. "
         "Write it with the operations listed in docs/problems.md."
     )
 
@@ -346,12 +360,21 @@ def take(source: Traced, index: Array) -> Traced:
         values = np.append(node.detail if flat.size else [], 0.0)[index]
         return Traced(constant(values), index.shape, source.boolean).laid_out_as(index)
     start = int(flat[0])
+    if node.size > 1 and is_parametric(node) and flat.min() >= 0 and not np.array_equal(flat, np.arange(node.size)):
+        return _picked(source, index)
     if start < 0 or (flat.size > 1 and not np.array_equal(flat, np.arange(start, start + flat.size))):
         used = np.flatnonzero(flat >= 0)
         node = Node("sum", flat.size, (node,), np.stack([used, flat[used]]))
     elif flat.size < node.size:
         node = Node("view", flat.size, (node,), start)
     return Traced(node, index.shape, source.boolean).laid_out_as(index)
+
+
+def _picked(source: Traced, index: Array) -> Traced:
+    """The indices are a constant, so they may change with the time, as when a curve is read."""
+    indices = constant(np.reshape(index, (1, -1)))
+    node = Node("pick", indices.size, (source.node, indices))
+    return Traced(node, np.shape(index), source.boolean).laid_out_as(np.asarray(index))
 
 
 def elementwise(name: str, function: Any, *inputs: Any, formula: str | None = None) -> Traced:

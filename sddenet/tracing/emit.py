@@ -2,13 +2,16 @@
 
 Every value has rows of its own, and an operation is a loop over them, so the source does not grow
 with the dimension. It holds only offsets and the operations' own text; all numbers go into buffers.
+
+Means over a population cut a function into *stages*. One that is not the last leaves the arguments of the next means in
+`out`, where the following stage finds their averages. Going back, their adjoints take the same way.
 """
 
 from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary
 
 import numpy as np
@@ -17,20 +20,39 @@ from sddenet.support.checks import Array
 
 from .graph import Graph, Node, smooth_args
 from .operations import ELEMENTWISE
+from .parameters import PREPARED
+from .weights import Use
 from .writer import Place, Writer
 
 IMPORTS = """\
-from sddenet.kernels.language.arrays import contract, interpolate, largest_adjoint, largest_forward, sum_groups
+from sddenet.kernels.language.arrays import contract, interpolate, largest_adjoint, largest_forward
+from sddenet.kernels.language.arrays import pick_adjoint, pick_forward, sum_groups
 from sddenet.kernels.language.circular import cos, sin
 from sddenet.kernels.language.elementary import bounded_tanh, exp, expit, expm1, hypot
 from sddenet.kernels.language.elementary import log, log1p, log2, log10, power
 from sddenet.kernels.language.lookup import lookup_adjoint, lookup_age_adjoint, lookup_forward
 from sddenet.kernels.language.primitives import acos, asin, atan, erf, erfc, rint, sqrt, tan
 from sddenet.kernels.language.primitives import features, inline, like, sync, where
+from sddenet.kernels.networks.traced import layer_adjoint, layer_forward
 from sddenet.kernels.targets import product
 """
-ARGUMENTS = "frame, adj, out, work, table, fixed, indices, past, adj_past, point, backward, kept"
-SIGNATURE = "rows rows rows rows shared shared ints rows rows int bool bool"
+ARGUMENTS = "frame, adj, out, work, table, fixed, indices, past, adj_past, point, backward, kept, stage"
+PLACED = "input", "term", "parameter", "mean"  # the nodes whose values lie where the plan says
+SIGNATURE = "rows rows rows rows shared shared ints rows rows int bool bool int"
+
+
+class Home(NamedTuple):
+    """Where a network's function keeps its values, and after them the adjoints of its layers' outputs."""
+
+    buffer: str
+    start: int
+    first_layer: int
+
+
+def kept_rows(graph: Graph) -> tuple[int, int]:
+    """How many of both a network's function has."""
+    values = sum(node.size for node in graph.nodes if node.args and node.op not in ("view", "mean"))
+    return values, sum(node.size for node in graph.nodes if node.op == "dense")
 
 
 @dataclass
@@ -40,39 +62,63 @@ class Emitted:
     table: list[Array] = field(default_factory=list)  # each (times, size)
     fixed: list[Array] = field(default_factory=list)
     indices: list[Array] = field(default_factory=list)
+    exchanges: list[int] = field(default_factory=list)  # the rows that each stage but the last leaves to be averaged
+    layers: list[tuple[Use, int, int]] = field(default_factory=list)  # with the rows of their input and their adjoint
 
-    def function(self, name: str) -> str:
-        return f"@inline\ndef {name}({ARGUMENTS}):\n{self.body}"
+    def function(self, name: str, *first_arguments: str) -> str:
+        return f"@inline\ndef {name}({', '.join([*first_arguments, ARGUMENTS])}):\n{self.body}"
+
+
+def _stages(graph: Graph) -> list[list[Node]]:
+    """Each starts with its means."""
+    depths: dict[Node, int] = {}
+    for node in graph.nodes:
+        depths[node] = max([0, *(depths[arg] for arg in node.args)]) + (node.op == "mean")
+    return [[node for node in graph.nodes if depths[node] == depth] for depth in range(max([0, *depths.values()]) + 1)]
+
+
+def _section(condition: str, writer: Writer) -> list[str]:
+    return [f"if {condition}:", *("    " + line for line in writer.lines)] if writer.lines else []
 
 
 class _Emitter:
-    def __init__(self, graph: Graph, row_of: Callable[[Node], int]) -> None:
+    def __init__(self, graph: Graph, row_of: Callable[[Node], int], home: Home | None, everything: bool) -> None:
         self.graph, self.result, self.writer, self.row_of = graph, Emitted(), Writer(), row_of
         self.values: dict[Node, Place] = {}
         self.adjoints: dict[Node, Place] = {}
-        self.ends = dict.fromkeys(("table", "fixed", "indices"), 0)
+        self.layers: dict[Node, int] = {}
+        self.ends = dict.fromkeys(("table", "fixed", "indices", "work"), 0) | (
+            {home.buffer: home.start} if home else {}
+        )
+        own = home.buffer if home else "work"
         for node in graph.nodes:
             if node.op == "constant":
                 buffer = "fixed" if node.matrix and len(node.detail) == 1 else "table"
                 self.values[node] = self.store(buffer, node.detail)
-            elif node.op in ("input", "term"):
-                self.values[node] = Place("frame", row_of(node), node.size)
+            elif node.op in PLACED:
+                self.values[node] = Place("past" if node.op == "parameter" else "frame", row_of(node), node.size)
             else:
-                self.values[node] = self.rows(node, self.values)
-        self.first_adjoint = self.result.work
+                self.values[node] = self.rows(node, self.values, own)
+        starts = {buffer: self.ends[buffer] for buffer in ("work", own)}
         for node in graph.nodes:
-            if node.op == "lookup":  # its trajectory has an adjoint, even if its age has none
-                self.adjoints[node] = self.rows(node, self.adjoints)
-            elif node.op == "term" or (node.op == "input" and node.detail == "u"):
+            if node.op == "dense" and home:
+                self.adjoints[node], self.layers[node] = self.rows(node, {}, own), home.first_layer + len(self.layers)
+                self.result.layers.append((node.detail, self.values[node.args[0]].start, self.adjoints[node].start))
+            elif node.op == "parameter" and (everything or node.detail == PREPARED):
+                self.adjoints[node] = self.values[node]._replace(buffer="adj_past")
+            elif node.op == "term" or (node.op == "input" and node.detail in ("u", "inputs", *["noise"] * everything)):
                 self.adjoints[node] = self.values[node]._replace(buffer="adj")
-            elif any(arg in self.adjoints for arg in smooth_args(node)):
-                self.adjoints[node] = self.rows(node, self.adjoints)
+            elif node.op == "lookup" or any(arg in self.adjoints for arg in smooth_args(node)):
+                # A look-up's trajectory has an adjoint, even if its age has none.
+                self.adjoints[node] = self.rows(node, self.adjoints, "work")
+        self.own_adjoints = [Place(buffer, start, self.ends[buffer] - start) for buffer, start in starts.items()]
+        self.result.work = self.ends["work"]
 
-    def rows(self, node: Node, places: dict[Node, Place]) -> Place:
+    def rows(self, node: Node, places: dict[Node, Place], buffer: str) -> Place:
         if node.op == "view":
             return places[node.args[0]].part(node.detail, node.size)
-        self.result.work += node.size
-        return Place("work", self.result.work - node.size, node.size)
+        self.ends[buffer] += node.size
+        return Place(buffer, self.ends[buffer] - node.size, node.size)
 
     def store(self, buffer: str, numbers: Array) -> Place:
         getattr(self.result, buffer).append(numbers)
@@ -127,6 +173,19 @@ class _Emitter:
     def sum_adjoint(self, node: Node, g: Place, source: Place) -> None:
         self.sum_groups(self.adjoints[node.args[0]], g, node.detail[::-1], True)
 
+    def pick(self, node: Node, y: Place, source: Place, index: Place) -> None:
+        self.writer.call("pick_forward", y, source, index, node.size)
+
+    def pick_adjoint(self, node: Node, g: Place, source: Place, index: Place) -> None:
+        self.writer.call("pick_adjoint", self.adjoints[node.args[0]], g, index, node.size)
+
+    def dense(self, node: Node, y: Place, source: Place) -> None:
+        self.writer.call("layer_forward", y, source, "tile", self.layers[node], across=True)
+
+    def dense_adjoint(self, node: Node, g: Place, source: Place) -> None:
+        if target := self.adjoints.get(node.args[0]):
+            self.writer.call("layer_adjoint", target, g, "tile", self.layers[node], across=True)
+
     def largest(self, node: Node, y: Place, source: Place) -> None:
         self.writer.call("largest_forward", y, source, node.size, source.size // node.size)
 
@@ -175,36 +234,65 @@ class _Emitter:
             method, place = (adjoint, self.adjoints[node]) if backward else (forward, self.values[node])
             method(self, node, place, *(self.values[arg] for arg in node.args))
 
-    def emit(self, with_adjoint: bool) -> Emitted:
-        out, outputs = Place("out", 0, self.graph.size), self.graph.outputs
-        for node in self.graph.nodes:
-            self.write(node, backward=False)
-        shared = self.writer
-        sections = [["if not kept:", *("    " + line for line in shared.lines)] if shared.lines else []]
-        for backward in (False, True) if with_adjoint else (False,):
-            self.writer = Writer()
-            self.writer.reads, self.writer.writes = shared.reads.copy(), shared.writes.copy()
-            if backward:
-                if count := self.result.work - self.first_adjoint:
-                    self.writer.each(Place("work", self.first_adjoint, count), "= 0.0", [])
-                self.copy_adjoint(outputs, out)
-                for node in reversed(self.graph.nodes):
-                    if node in self.adjoints:
-                        self.write(node, backward=True)
-            else:
-                self.copy(outputs, out)
+    def exchanged(self, means: list[Node]) -> list[tuple[Node, Place]]:
+        return self.parts(means, Place("out", 0, sum(node.size for node in means)))
+
+    def stage_values(self, nodes: list[Node], means: list[Node], this: str, again: str) -> list[str]:
+        """The adjoint computes the values `again`, from the means that the frame has kept."""
+        self.writer = Writer()
+        for node, part in self.exchanged(means):
+            self.writer.each(self.values[node], f"= {part.at(node.size)}", [part])
+        if means:
             self.writer.barrier()
-            sections.append(["if backward:" if backward else "if not backward:"])
-            sections.append(["    " + line for line in self.writer.lines])
-        self.result.body = "".join(f"    {line}\n" for section in sections for line in section)
+        taking, self.writer = _section(f"not backward{this}", self.writer), Writer()
+        for node in nodes:
+            self.write(node, backward=False)
+        return taking + _section(f"not kept{again}", self.writer)
+
+    def stage_adjoint(self, nodes: list[Node], means: list[Node], results: list[Node], is_last: bool) -> None:
+        for place in self.own_adjoints if is_last else ():
+            if place.size:
+                self.writer.each(place, "= 0.0", [])
+        self.copy_adjoint(results, Place("out", 0, sum(node.size for node in results)))
+        for node in reversed(nodes):
+            if node in self.adjoints:
+                self.write(node, backward=True)
+        for node, part in self.exchanged(means):
+            adjoint = self.adjoints.get(node)
+            self.writer.each(part, f"= {adjoint.at(node.size) if adjoint else 0.0}", [adjoint] if adjoint else [])
+
+    def emit(self, with_adjoint: bool) -> Emitted:
+        stages, lines = _stages(self.graph), list[str]()
+        means, last = [[node for node in nodes if node.op == "mean"] for nodes in stages], len(stages) - 1
+        self.result.exchanges = [sum(node.size for node in nodes) for nodes in means[1:]]
+        for stage, nodes in enumerate(stages):
+            this = f" and stage == {stage}" if last else ""
+            results = self.graph.outputs if stage == last else [node.args[0] for node in means[stage + 1]]
+            lines += self.stage_values(
+                nodes, means[stage], this, f" and stage == ({last} if backward else {stage})" * bool(last)
+            )
+            values = self.writer
+            self.writer = values.continued()
+            self.copy(results, Place("out", 0, sum(node.size for node in results)))
+            self.writer.barrier()
+            lines += _section(f"not backward{this}", self.writer)
+            if with_adjoint:
+                self.writer = values.continued() if stage == last else Writer()
+                self.stage_adjoint(nodes, means[stage], results, stage == last)
+                self.writer.barrier()
+                lines += _section(f"backward{this}", self.writer)
+                lines += [f"if backward and stage == {last}:", "    sync()"] * (stage < last)
+        self.result.body = "".join(f"    {line}\n" for line in lines)
         return self.result
 
 
-# How each kind of node is written, forward and back. Constants, inputs, terms and views take no code.
+# How each kind of node is written, forward and back. The rest take no code, or like means, none of their own.
 _WRITERS: dict[str, tuple[Callable[..., None], Callable[..., None]]] = {
     **dict.fromkeys(ELEMENTWISE, (_Emitter.elementwise, _Emitter.elementwise_adjoint)),
     "join": (_Emitter.join, _Emitter.join_adjoint),
     "sum": (_Emitter.sum, _Emitter.sum_adjoint),
+    "pick": (_Emitter.pick, _Emitter.pick_adjoint),
+    "dense": (_Emitter.dense, _Emitter.dense_adjoint),
     "largest": (_Emitter.largest, _Emitter.largest_adjoint),
     "interp": (_Emitter.interp, _Emitter.interp_adjoint),
     "lookup": (_Emitter.lookup, _Emitter.lookup_adjoint),
@@ -215,10 +303,19 @@ _WRITERS: dict[str, tuple[Callable[..., None], Callable[..., None]]] = {
 _emitted: WeakKeyDictionary[Graph, dict[Any, Emitted]] = WeakKeyDictionary()
 
 
-def emit(graph: Graph, row_of: Callable[[Node], int], with_adjoint: bool = True) -> Emitted:
-    """`row_of` says where in the frame an input or a delay term lies, and where in the paths a look-up reads."""
-    key = with_adjoint, *(row_of(node) for node in graph.nodes if node.op in ("input", "term", "lookup"))
+def emit(
+    graph: Graph,
+    row_of: Callable[[Node], int],
+    with_adjoint: bool = True,
+    everything: bool = False,
+    home: Home | None = None,
+) -> Emitted:
+    """`row_of` says where the PLACED nodes lie, and where in the paths a look-up reads.
+
+    With `everything`, the parameters and the noise have adjoints too.
+    """
+    key = with_adjoint, everything, home, *(row_of(node) for node in graph.nodes if node.op in (*PLACED, "lookup"))
     known = _emitted.setdefault(graph, {})
     if key not in known:
-        known[key] = _Emitter(graph, row_of).emit(with_adjoint)
+        known[key] = _Emitter(graph, row_of, home, everything).emit(with_adjoint)
     return known[key]

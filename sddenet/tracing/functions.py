@@ -11,6 +11,7 @@ import numpy as np
 
 from .array import FUNCTIONS, Traced, elementwise, join, lift, take
 from .graph import FORMULAS, Node, constant
+from .parameters import is_parametric
 
 
 def _named(*names: str) -> Callable[[Any], Any]:
@@ -312,15 +313,33 @@ def _clip(a: Any, a_min: Any = None, a_max: Any = None, *, min: Any = None, max:
     return a
 
 
+def _interp_of_traced(x: Any, knots: Any, values: Any) -> Any:
+    """A curve that is read at a given time costs two of its points, and anything else all of them."""
+    np.interp(0.0, knots, np.zeros(values.shape))  # NumPy checks the shapes
+    if x.value is not None and is_parametric(values.node):
+        place = np.interp(x.value, knots, np.arange(len(knots)))
+        below = np.asarray(place, int)
+        lower, upper = values[below], values[np.asarray(np.minimum(below + 1, len(knots) - 1))]
+        return lower + (place - below) * (upper - lower)
+    gaps = np.diff(knots)
+    passed = np.where(
+        gaps > 0, np.clip((x[..., None] - knots[:-1]) / np.where(gaps > 0, gaps, 1), 0, 1), x[..., None] >= knots[1:]
+    )
+    return values[0] + _sum(passed * _diff(values), -1)
+
+
 @_named("interp")
 def _interp(x: Any, xp: Any, fp: Any, left: Any = None, right: Any = None) -> Any:
     x, knots, values = lift(x), lift(xp).value, lift(fp).value
-    if knots is None or values is None:
-        raise TypeError("np.interp needs knots and values that do not depend on x or u.")
+    if knots is None:
+        raise TypeError("np.interp needs knots that do not depend on x or u, or on a parameter that varies.")
     if np.any(np.diff(knots) < 0):
         raise ValueError("np.interp needs its knots in increasing order.")
-    inside: Any = lift(np.interp(0.0 if x.value is None else x.value, knots, values))  # NumPy checks the tables
-    if x.value is None:
+    if values is None:
+        inside: Any = _interp_of_traced(x, knots, lift(fp))
+    else:
+        inside = lift(np.interp(0.0 if x.value is None else x.value, knots, values))  # NumPy checks the tables
+    if x.value is None and values is not None:
         tables = constant(knots[None]), constant(values[None])
         inside = Traced(Node("interp", x.size, (x.node, *tables)), x.shape)
     inside = inside if left is None else _where(x < knots[0], left, inside)

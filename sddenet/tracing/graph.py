@@ -27,7 +27,8 @@ class Node:
     """A vector of `size` values. Besides the elementwise operations, `op` is one of:
 
     constant  `detail` is (times, size), with one time unless it changes with the step
-    input     `detail` names rows of the frame: "u", "noise", "sensor" or "open_loop"
+    input     `detail` names rows of the frame: "u", "noise", "sensor", "open_loop" or "inputs"
+    parameter `detail` is a Parameter
     term      `detail` is a Term
     lookup    a trajectory between its points, the argument's number of points before its latest; see `lowering`
     view      `size` values of the argument, from `detail` on
@@ -36,6 +37,9 @@ class Node:
     matmul    `detail` is (rows, depth, cols)
     largest   the largest of each run of the argument
     interp    the arguments are x, the knots and their values
+    pick      argument[indices], where the indices are a second, constant argument
+    mean      the argument's average over the path's population
+    dense     trainable weights times each run of the argument; `detail` is a `weights.Use`
     """
 
     op: str

@@ -35,7 +35,7 @@ def influenced(nodes: Iterable[Node], leaves: Flags) -> dict[Node, Array]:
     for node in nodes:
         args = [flags[arg] for arg in node.args]
         if not args:
-            flags[node] = np.zeros(node.size, bool) if node.op == "constant" else leaves(node)
+            flags[node] = np.zeros(node.size, bool) if node.op in ("constant", "parameter") else leaves(node)
         elif node.op == "multiply":  # a fixed zero lets nothing through
             flags[node] = np.broadcast_to(
                 args[0] & _nonzero(node.args[1]) | args[1] & _nonzero(node.args[0]), node.size

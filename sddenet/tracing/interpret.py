@@ -15,7 +15,7 @@ from sddenet.support.checks import Array
 from .graph import Node, ordered
 from .operations import ELEMENTWISE, OPERATIONS
 
-Leaves = Callable[[Node], Any]  # the numbers of an input or a delay term
+Leaves = Callable[[Node], Any]  # the numbers of an input, a parameter or a delay term
 
 COPIES = 32  # a tie goes the same way in all of them once in 2**31
 ROUNDING = 2e-7  # relative: that of float32, as a method may hold some values in it
@@ -25,7 +25,7 @@ SMALLEST, LARGEST = float(np.finfo(np.float32).tiny), float(np.finfo(np.float32)
 STEPS = {"sign", "rint", "floor", *(name for name, operation in OPERATIONS.items() if operation.boolean)}
 ABRUPT_AT_ZERO = {*STEPS, "divide", "power", "log", "log2", "log10", "where"}
 SUMS = "add", "subtract", "sum", "matmul"
-MOVES = "constant", "view", "join"
+MOVES = "constant", "view", "join", "pick", "mean"
 
 _NUMPY = "where sqrt power hypot exp expm1 log log1p log2 log10 sin cos tan asin acos atan rint"
 _NAMES: dict[str, Any] = {name: getattr(np, name) for name in _NUMPY.split()} | {
@@ -42,7 +42,14 @@ def _compiled(template: str) -> CodeType:
     return compile(template.format(a="a", b="b", c="c"), "<operation>", "eval")
 
 
-def node_value(node: Node, args: list[Array], k: int) -> Array:
+def population_means(values: Array, population: int) -> Array:
+    """For each path along the first axis, where populations lie side by side. A lone row stands for all."""
+    if population == 1 or len(values) == 1:
+        return values
+    return np.repeat(values.reshape(-1, population, *values.shape[1:]).mean(axis=1), population, axis=0)
+
+
+def node_value(node: Node, args: list[Array], k: int, population: int = 1) -> Array:
     """Of a constant or an operation. Each array is (copies or 1, size)."""
     if node.op in ELEMENTWISE:
         return np.asarray(eval(_compiled(node.template), _NAMES, dict(zip("abc", args, strict=False))))
@@ -51,6 +58,10 @@ def node_value(node: Node, args: list[Array], k: int) -> Array:
     first, copies = args[0], max(map(len, args))
     if node.op == "view":
         return first[:, node.detail : node.detail + node.size]
+    if node.op == "pick":
+        return np.take_along_axis(first, args[1].astype(int), axis=1)
+    if node.op == "mean":
+        return population_means(first, population)
     if node.op == "join":
         return np.hstack([np.broadcast_to(arg, (copies, arg.shape[1])) for arg in args])
     if node.op == "sum":
@@ -65,17 +76,17 @@ def node_value(node: Node, args: list[Array], k: int) -> Array:
     return np.asarray(np.interp(first, args[1][0], args[2][0]))
 
 
-def _value(node: Node, args: list[Array], k: int, leaves: Leaves) -> Array:
+def _value(node: Node, args: list[Array], k: int, leaves: Leaves, population: int = 1) -> Array:
     if args or node.op == "constant":
-        return node_value(node, args, k)
+        return node_value(node, args, k, population)
     return np.asarray(leaves(node), float).reshape(-1, node.size)
 
 
-def values_on_paths(output: Node, k: int, leaves: Leaves) -> Array:
+def values_on_paths(output: Node, k: int, leaves: Leaves, population: int = 1) -> Array:
     """The output at step k, where it and the leaves are (paths, size)."""
     found: dict[Node, Array] = {}
     for node in ordered([output]):
-        found[node] = _value(node, [found[arg] for arg in node.args], k, leaves)
+        found[node] = _value(node, [found[arg] for arg in node.args], k, leaves, population)
     return found[output]
 
 

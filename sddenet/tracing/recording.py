@@ -53,6 +53,23 @@ def recording(state: Recording) -> Iterator[None]:
         _current.reset(token)
 
 
+_alone: ContextVar[bool] = ContextVar("alone", default=False)
+
+
+@contextmanager
+def on_one_path() -> Iterator[None]:
+    """While the library calls a method on real arrays, whose path is then a population of one."""
+    token = _alone.set(True)
+    try:
+        yield
+    finally:
+        _alone.reset(token)
+
+
+def in_method() -> bool:
+    return _alone.get() or _current.get() is not None
+
+
 def module_of(frame: FrameType) -> str:
     return str(frame.f_globals.get("__name__"))
 

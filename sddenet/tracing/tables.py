@@ -45,7 +45,7 @@ def difference(first: Sequence[Node], other: Sequence[Node]) -> str | None:
     for a, b in twins.items():
         if a.op != b.op or a.size != b.size or tuple(map(twins.get, a.args)) != b.args:
             return BRANCHES
-        if a.op in ("view", "matmul", "input") and a.detail != b.detail:
+        if a.op in ("view", "matmul", "input", "parameter") and a.detail != b.detail:
             return BRANCHES
         if a.op == "sum" and not np.array_equal(a.detail, b.detail):
             return BRANCHES

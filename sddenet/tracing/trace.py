@@ -29,7 +29,7 @@ def _recorded(method: Any, call: Callable[[], Any], state: Recording) -> list[No
     with blaming(method), recording(state):
         start = next_serial()
         nodes = ordered([lift(call()).node])
-        if any(node.serial < start and node.op != "constant" for node in nodes):
+        if any(node.serial < start and node.op in ("input", "term") for node in nodes):
             raise ValueError(
                 "it uses a value of x or u that was kept from another call. "
                 "Read the past with x.lag, and share work through a helper method."

@@ -17,7 +17,8 @@ from sddenet.support.errors import is_users, location
 from .array import Traced, lift
 from .graph import Node
 from .interpret import Leaves, rounding, values
-from .recording import in_library, recording
+from .parameters import is_parametric
+from .recording import in_library, on_one_path, recording
 from .trace import record
 
 AGREEMENT = 1e-9  # relative; beyond it, the rounding is worked out
@@ -105,12 +106,14 @@ def _parting(method: Any, point: Point) -> _Line | None:
 
 def verify(method: Any, node: Node, point: Point) -> None:
     """Refuse the method if its graph, `node`, differs from its result on real arrays."""
-    with np.errstate(all="ignore"):
+    with np.errstate(all="ignore"), on_one_path():
         try:
             real = lift(point.real()).node
         except Exception:  # some code runs only on recording arrays, such as `y[0] = x` with one state
             return
-        if not (real.fixed and (mismatch := _mismatch(node, real.detail[0], point))):
+        if not (real.fixed or is_parametric(real)):
+            return
+        if not (mismatch := _mismatch(node, values(real, 0, point.leaves), point)):
             return
         place, text = location(method)
         with suppress(Exception):  # the refusal stands without its line

@@ -61,6 +61,12 @@ class Writer:
         self.loop = 0
         self.reads, self.writes = Accesses(), Accesses()
 
+    def continued(self) -> Writer:
+        """For further lines, which may follow these without a barrier."""
+        other = Writer()
+        other.reads, other.writes = self.reads.copy(), self.writes.copy()
+        return other
+
     def barrier(self) -> None:
         self.lines.append("sync()")
         self.loop, self.reads, self.writes = 0, Accesses(), Accesses()
@@ -79,9 +85,10 @@ class Writer:
             self.loop = target.size
         self.lines.append(f"    {target.at(target.size)} {statement}")
 
-    def call(self, function: str, target: Place, *args: object) -> None:
+    def call(self, function: str, target: Place, *args: object, across: bool = False) -> None:
+        """A function that works `across` the paths shares even one row among threads."""
         sources = [arg for arg in args if isinstance(arg, Place)]
-        alone = all(place.size == 1 for place in (target, *sources))  # one thread does it all
+        alone = not across and all(place.size == 1 for place in (target, *sources))  # one thread does it all
         self._access(target, sources, int(alone))
         self.lines.append(f"{function}({', '.join(map(str, (target, *args)))})")
         self.loop = 0

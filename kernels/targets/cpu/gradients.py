@@ -40,15 +40,16 @@ def _list_live(listed: Rows, left: Rows, rows: int, frames: int, stride: int, si
 
 @routine
 def _add_outer_products(
-    out: Rows, layer: Any, left: Rows, rows: int, right: Rows, cols: int, frames: int, stride: int, panel: Rows
-) -> None:
-    """out[i, j] += Σ left[i] * right[j] over the paths of several frames, `stride` rows apart."""
+    out: Rows, layer: Any, left: Rows, rows: int, stride: int, right: Rows, cols: int, right_stride: int, frames: int,
+    panel: Rows,
+) -> None:  # fmt: skip
+    """out[i, j] += Σ left[i] * right[j] over the paths of several frames, which lie a stride of rows apart."""
     width, sift = tile_width(out), layer.rectified_source if layer.flipped else layer.rectified
     listed, panels = as_ints(panel[GRADIENT_FRAMES * width :]), (cols - layer.loose + width - 1) // width
     count = _list_live(listed, left, rows, frames, stride, sift != 0)
     for j in range(panels):
         for s in range(frames):  # the last panel may run past `cols`, into columns that nobody reads
-            transpose(panel[s * width :], right[s * stride + j * width :])
+            transpose(panel[s * width :], right[s * right_stride + j * width :])
         sums, i = out[j * rows :], 0
         while i < count:
             some = next_block(count - i, block_rows(out))
@@ -62,22 +63,42 @@ def _add_outer_products(
             row = listed[i]
             total = sums[row]
             for s in range(frames):
-                total += left[s * stride + row] * column[s * stride]
+                total += left[s * stride + row] * column[s * right_stride]
             sums[row] = total
+
+
+@inline
+def _add_layer(tile: Tile, sums: Rows, layer: Any, frame: Rows, frames: int) -> None:
+    """A layer that is repeated takes its repeats for frames, and so goes one frame at a time."""
+    left, rows, right, cols = frame[layer.target :], layer.rows, frame[layer.source :], layer.cols
+    if layer.flipped:
+        left, rows, right, cols = right, cols, left, rows
+    out, size, panel = sums[layer.gradient :], tile.plan.frame_size, tile.scratch[tile.plan.ring :]
+    if layer.repeats == 1:
+        _add_outer_products(out, layer, left, rows, size, right, cols, size, frames, panel)
+        return
+    for s in range(frames):
+        for r in range(0, layer.repeats, GRADIENT_FRAMES):
+            some, own_left, own_right = min(layer.repeats - r, GRADIENT_FRAMES), left[s * size :], right[s * size :]
+            _add_outer_products(
+                out, layer, own_left[r * rows :], rows, rows, own_right[r * cols :], cols, cols, some, panel
+            )
 
 
 @inline
 def add_frames(tile: Tile, sums: Rows, frame: Rows, s: int) -> None:
     """Frame s is done. Each layer takes in the frames from there to the next multiple of GRADIENT_FRAMES at once."""
     plan, done = tile.plan, s & (GRADIENT_FRAMES - 1)
-    for index in range(plan.product_count):
+    for index in range(plan.product_count if plan.earliest > 0 else 0):
         layer = layer_at(tile, index)
         if s == layer.first or (s > layer.first and done == 0):
-            left, rows, right, cols = frame[layer.target :], layer.rows, frame[layer.source :], layer.cols
-            if layer.flipped:
-                left, rows, right, cols = right, cols, left, rows
-            frames, panel = min(GRADIENT_FRAMES - done, plan.warm + plan.steps - s), tile.scratch[plan.ring :]
-            _add_outer_products(sums[layer.gradient :], layer, left, rows, right, cols, frames, plan.frame_size, panel)
+            _add_layer(tile, sums, layer, frame, min(GRADIENT_FRAMES - done, plan.warm + plan.steps - s))
+
+
+@inline
+def add_opening(tile: Tile, sums: Rows) -> None:
+    for index in range(tile.plan.opening_count if tile.plan.earliest > 0 else 0):
+        _add_layer(tile, sums, layer_at(tile, tile.plan.product_count + index), tile.paths, 1)
 
 
 @inline
@@ -95,11 +116,11 @@ def _unpack_panel(target: Rows, panel: Rows, rows: int, cols: int, row_step: int
 
 @inline
 def unpack(gradient: Rows, plan: Any, ints: Rows, sums: Rows, spare: Rows) -> None:
-    """Write the sums out in the order of the weights. A mirror image adds to its layer's."""
+    """Write the sums out in the order of the weights. Layers that share weights add to each other's."""
     width = tile_width(sums)
     for i in range(plan.weight_count):
         gradient[i] = 0.0
-    for index in range(plan.product_count):
+    for index in range(plan.product_count + plan.opening_count):
         layer = struct_at(ints[plan.layers + index * LAYER_SIZE :], LAYER)
         rows, cols, row_step, col_step = layer.rows, layer.cols, layer.cols, 1
         if layer.flipped:

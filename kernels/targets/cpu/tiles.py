@@ -9,7 +9,7 @@ from typing import NamedTuple
 from sddenet.kernels.language.primitives import Rows, inline
 from sddenet.kernels.layout import Tile
 
-from .gradients import add_frames
+from .gradients import add_frames, add_opening
 
 
 class Tape(NamedTuple):
@@ -53,3 +53,8 @@ def rewind(tile: Tile, tape: Tape, s: int) -> None:
 @inline
 def finish_frame(tile: Tile, tape: Tape, frame: Rows, s: int) -> None:
     add_frames(tile, tape.sums, frame, s)
+
+
+@inline
+def finish_opening(tile: Tile, tape: Tape) -> None:
+    add_opening(tile, tape.sums)

@@ -141,3 +141,8 @@ def restore_frame(tile: Tile, tape: Tape, s: int) -> Rows:
 def finish_frame(tile: Tile, tape: Tape, frame: Rows, s: int) -> None:
     width = tile_width(frame)
     copy_tile(_taped(tile, tape, s), all_paths(frame), tile.plan.adjoints * width, tape.block.kept * width)
+
+
+@inline
+def finish_opening(tile: Tile, tape: Tape) -> None:
+    """The gradient's kernel reads its rows where they are."""

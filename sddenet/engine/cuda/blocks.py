@@ -57,15 +57,18 @@ def choose_block(plan: Plan, paths: int, training: bool, limits: Limits) -> Bloc
     scratch, paths_size = _fours(frame + frame_size + layout.RESULT_ROWS), _fours(plan.paths_size)
     room, streamed = limits.shared // size, sizes.weight_count * size > CACHED
     width = WIDE
-    if training and paths <= 8 * limits.processors:  # each block fetches all the weights, so large ones are shared more
+    if (
+        training and paths <= 8 * limits.processors and not plan.in_phases
+    ):  # each block fetches all the weights, so large ones are shared more
         width = 1 if paths <= 2 * limits.processors and not streamed else 4
     while width > limits.threads or scratch <= room < scratch * width:
         width //= 2
     kept = frame_size if training else _fours(plan.frame.inputs + sizes.observed)
     reals_count, starts, shared = _fours(plan.reals.size), [], 0
     wanted = (scratch * width, room), (reals_count, room // 8), (paths_size * width, room // 2 if width < 8 else 0)
-    for count, most in wanted:  # the rest of shared memory serves as a cache, or holds further blocks
-        fits = count <= min(most, room - shared)
+    allowed = [not plan.in_phases] * 2 + [not (plan.in_phases or sizes.opening_count)]  # others outlive the launch
+    for (count, most), may in zip(wanted, allowed, strict=True):  # the rest serves as a cache, or holds further blocks
+        fits = may and count <= min(most, room - shared)
         starts.append(shared if fits else -1)
         shared += count if fits else 0
     places = BlockPlaces(frame, frame + frame_size, _first_taped(plan) * training, kept, training, reals_count, *starts)
@@ -92,9 +95,10 @@ def _bands(rows: int, tiling: Tiling) -> int:
 
 def packing(plan: Plan, tiling: Tiling) -> tuple[Array, list[LayerStorage]]:
     """For each packed number, its index among the weights, or their count for a zero. Also each layer's place."""
-    zero, parts, storage, size = plan.sizes.weight_count, [], [], 0
-    for layer in plan.layers[: plan.sizes.layer_count]:
-        matrix, places = layer.weights + np.arange(layer.rows * layer.cols).reshape(layer.rows, -1), []
+    zero, parts, size = plan.sizes.weight_count, [], 0
+    storage: dict[tuple[int, int], LayerStorage] = {}  # layers that read the same weights share it
+    for first, count, cols in dict.fromkeys((layer.weights, layer.rows, layer.cols) for layer in plan.layers):
+        matrix, places = first + np.arange(count * cols).reshape(count, cols), []
         for indices in matrix, matrix.T:
             (rows, depth), bands = indices.shape, _bands(len(indices), tiling)
             parts.append(np.full(np.prod(warps.packed_shape(rows, depth, bands)), zero))
@@ -102,21 +106,32 @@ def packing(plan: Plan, tiling: Tiling) -> tuple[Array, list[LayerStorage]]:
             places.append((size, bands))
             size += len(parts[-1])
         (start, bands), (start_back, bands_back) = places
-        storage.append(LayerStorage(packed=start, bands=bands, packed_back=start_back, bands_back=bands_back))
-    storage += [LayerStorage()] * (len(plan.layers) - len(storage))  # mirror images read the same weights
-    return np.concatenate([*parts, np.full(warps.OVERRUN, zero)]), storage
+        storage[first, count] = LayerStorage(packed=start, bands=bands, packed_back=start_back, bands_back=bands_back)
+    indices = np.concatenate([*parts, np.full(warps.OVERRUN, zero)])
+    return indices, [storage[layer.weights, layer.rows] for layer in plan.layers]
 
 
-def patches(plan: Plan) -> Array:
-    """Rows of `PATCH` that cover the gradient, once for each use of the weights."""
-    sizes, table = plan.sizes, []
+def patches(plan: Plan) -> tuple[Array, Array, int]:
+    """Rows of `PATCH` that cover the gradient, from the tape and from an opening, and the most uses of any weight.
+
+    Each further use of a weight goes to a further copy of the gradient.
+    """
+    sizes, tables = plan.sizes, (list[list[int]](), list[list[int]]())
+    uses = np.zeros(sizes.weight_count, int)
     for index, layer in enumerate(plan.layers):
-        rows, cols, first = layer.rows, layer.cols, layer.first - _first_taped(plan)
-        start = layer.weights + index // sizes.layer_count * sizes.weight_count
+        rows, cols, opens = layer.rows, layer.cols, index >= sizes.product_count
+        first, own = 0 if opens else layer.first - _first_taped(plan), uses[layer.weights :][: rows * cols]
         pieces = -(-rows // (BAND * MOST_BANDS))
         height = -(-rows // (BAND * pieces)) * BAND
-        for i in range(0, rows, height):
-            for j in range(0, cols, PATCH_COLS):
-                extent = min(height, rows - i), min(PATCH_COLS, cols - j)
-                table.append([layer.target + i, layer.source + j, first, *extent, start + i * cols + j, cols])
-    return np.array(table, np.int32)
+        for r in range(layer.repeats):
+            start, target, source = (
+                layer.weights + own.max() * sizes.weight_count,
+                layer.target + r * rows,
+                layer.source + r * cols,
+            )
+            own[...] = own.max() + 1
+            for i in range(0, rows, height):
+                for j in range(0, cols, PATCH_COLS):
+                    extent = min(height, rows - i), min(PATCH_COLS, cols - j)
+                    tables[opens].append([target + i, source + j, first, *extent, start + i * cols + j, cols])
+    return np.array(tables[0], np.int32), np.array(tables[1], np.int32), int(uses.max(initial=0))

@@ -11,8 +11,7 @@ import zlib
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from sddenet.engine import cache
-from sddenet.engine.base import cell_source
+from sddenet.engine import cache, cells
 from sddenet.engine.plan import Plan
 from sddenet.kernels.layout import Job, LayerStorage
 from sddenet.kernels.targets.cuda.warps import Tiling
@@ -43,9 +42,12 @@ def rollout_kernel(plan: Plan, block: Block, storage: list[LayerStorage]) -> Ker
         name: Piece(name, f"{emit.IMPORTS}\n{function.function(name)}", emit.SIGNATURE)
         for name, function in plan.functions.items()
     }
-    cell = cell_source(plan.cell) if plan.cell else _ENTRY.format("no_cell", "cell")
-    functions["cell"], order = Piece("cell", cell, "tile rows rows int bool"), "observe cell step terminal"
-    body = Piece("body", _ENTRY.format("run_block", "body"), f"plan{' shared' * 8}{' int' * len(Job._fields)} {order}")
+    cell = plan.cell or _ENTRY.format("no_cell", "cell")
+    functions["cell"], order = Piece("cell", cell, cells.SIGNATURE), "observe cell step terminal"
+    entry, further = ("run_block_phase", " shared shared ints int") if plan.in_phases else ("run_block", "")
+    body = Piece(
+        "body", _ENTRY.format(entry, "body"), f"plan{' shared' * 8}{' int' * len(Job._fields)}{further} {order}"
+    )
     pieces = body, *(functions[name] for name in order.split())
     ints = plan.pack(block.paths_size, block.scratch_size, storage, block.places)
     return Kernel(pieces, block.tiling, block.resident, block.shared, tuple(ints.tolist()))
@@ -55,6 +57,12 @@ def gradient_kernel(tiling: Tiling) -> Kernel:
     """Its warps need nearly all the registers that a thread can have."""
     body = Piece("body", _ENTRY.format("add_up_gradient", "body"), "ints shared shared" + " int" * 6)
     return Kernel((body,), tiling._replace(threads=min(tiling.threads, 256), ahead=0), 1)
+
+
+def means_kernel(tiling: Tiling) -> Kernel:
+    """All of a block's threads work on one row."""
+    body = Piece("body", _ENTRY.format("take_means", "body"), "shared shared shared int int int")
+    return Kernel((body,), Tiling(tiling.element, 1, min(tiling.threads, 256), False, 0), 1)
 
 
 def _lowered(piece: Piece, element: str) -> list[str]:

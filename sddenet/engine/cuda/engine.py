@@ -10,8 +10,10 @@ import numpy as np
 
 from sddenet.engine.base import Engine, Sums
 from sddenet.engine.device import Device
+from sddenet.engine.phases import program
 from sddenet.engine.plan import Plan
 from sddenet.kernels import layout
+from sddenet.kernels.rollout.population import chain_count
 from sddenet.model.sampling import Draws
 from sddenet.support.checks import Array
 
@@ -69,13 +71,22 @@ class CudaEngine(Engine):
         self._padded = xp.asarray(np.append(plan.policy.flat_weights()[: sizes.weight_count], 0.0), self.dtype)
         self.weights, self._packed = self._padded[:-1], xp.zeros(len(self._packing), self.dtype)
         self._gradient, self._totals = xp.zeros_like(self.weights), xp.zeros(layout.RESULT_ROWS)
-        if training:
-            self._patches = xp.asarray(patches(plan))
+        if plan.in_phases:
+            self._take_means = self._card.load(building.means_kernel(self.block.tiling))
+            self._programs = [xp.asarray(program(sizes, plan.exchanges, back).ints) for back in (False, True)]
+        if training and not plan.model.differentiated:
+            *tables, self._uses = patches(plan)
+            self._patches, self._opening_patches = map(xp.asarray, tables)
             self._adding = building.gradient_kernel(self.block.tiling)
             self._add_up = self._card.load(self._adding)
 
     def _paths_in_memory(self) -> int:
-        block, free, unit, inputs = self.block, self.limits.memory, max(self.width, 2), self.plan.drawn_size
+        block, free, unit, inputs = (
+            self.block,
+            self.limits.memory,
+            max(self.width, 2 * self.plan.sizes.population),
+            self.plan.drawn_size,
+        )
         rows = self.training * self._frames * block.places.kept + block.paths_size + block.scratch_size + inputs
         per_path = rows * self.dtype.itemsize
         if unit * per_path > MEMORY_SHARE * free:
@@ -84,7 +95,7 @@ class CudaEngine(Engine):
                 f"{self.device.name}, which has {free / 1e9:,.2f} GB free. "
                 "Use fewer steps, a smaller network or device='cpu'."
             )
-        return int(min(MEMORY_SHARE * free / per_path, LAUNCH_PATHS, max(LAUNCH_INPUTS / inputs, unit))) // unit * unit
+        return max(int(min(MEMORY_SHARE * free / per_path, LAUNCH_PATHS, LAUNCH_INPUTS / inputs)) // unit, 1) * unit
 
     def repeat(self, key: Any, work: Callable[[], None]) -> None:
         self._card.repeat(key, work)
@@ -122,29 +133,42 @@ class CudaEngine(Engine):
         noise = history if draws.noise is None else self.xp.asarray(draws.noise)
         if fresh:
             self.repeat("pack", self._pack)
-        self._rollout(self._tiles, self.reals, self._packed, history, noise, *own, *map(int, job))
+        arguments = self.reals, self._packed, history, noise, *own, *map(int, job)
+        self._run_phases(job, padded, arguments) if self.plan.in_phases else self._rollout(self._tiles, *arguments)
         results = own[-1][: layout.RESULT_ROWS * padded].reshape(-1, padded)[:, : job.count]
-        if job.backward:
+        if job.backward and not self.plan.model.differentiated:
             self._add_sums(results, padded, fresh)
         self._card.pace()
         return results
 
+    def _run_phases(self, job: layout.Job, padded: int, arguments: tuple[Any, ...]) -> None:
+        plan, members, widest = self.plan, self.plan.sizes.population, self.plan.exchanges.widest
+        populations = job.count // members
+        sizes = {"pool": padded, "means": populations, "chains": populations * chain_count(members)}
+        pool, means, chains = (self._reserve(name, widest * size) for name, size in sizes.items())
+        for index, phase in enumerate(program(plan.sizes, plan.exchanges, bool(job.backward)).phases):
+            self._rollout(self._tiles, *arguments, pool, means, self._programs[job.backward], index * layout.PHASE_SIZE)
+            if phase.given:
+                self._take_means(phase.given * populations, means, chains, pool, members, populations, padded)
+
     def _add_sums(self, results: Any, paths: int, fresh: bool) -> None:
         """The tape is cut into enough shares to fill the card. They are added in order, so a run repeats exactly."""
-        sizes, kernel, count = self.plan.sizes, self._adding, len(self._patches)
-        warps, size = (
-            kernel.tiling.threads // self.limits.warp,
-            sizes.weight_count * sizes.product_count // sizes.layer_count,
-        )
+        sizes, count = self.plan.sizes, len(self._patches)
+        warps, size = self._adding.tiling.threads // self.limits.warp, sizes.weight_count * self._uses
         room = self.limits.processors * warps
         shares = max(min(room // count, self._frames * paths // SHARE_PATHS), 1)
         parts = self._reserve("parts", shares * size)
-        numbers = count, shares, size, self.block.places.kept, self._frames, paths
+        sources = [(self._patches, "tape", self.block.places.kept, self._frames)]
+        sources += [(self._opening_patches, "paths", self.block.paths_size, 1)] * bool(sizes.opening_count)
 
         def add() -> None:
-            self._add_up(-(-count * shares // warps), self._patches, self._buffers["tape"], parts, *numbers)
-            rows = parts[: shares * size].reshape(-1, sizes.weight_count)
-            for total, terms, axis in (self._gradient, rows, 0), (self._totals, results, 1):
+            if not sizes.layer_count:  # a traced network may use some weights more often than others
+                parts[...] = 0
+            for table, buffer, rows, frames in sources:
+                numbers = len(table), shares, size, rows, frames, paths
+                self._add_up(-(-len(table) * shares // warps), table, self._buffers[buffer], parts, *numbers)
+            copies = parts[: shares * size].reshape(-1, sizes.weight_count)
+            for total, terms, axis in (self._gradient, copies, 0), (self._totals, results, 1):
                 if fresh:
                     terms.sum(axis, total.dtype, out=total)
                 else:
@@ -158,15 +182,15 @@ class CudaEngine(Engine):
     def to_host(self, array: Any) -> Array:
         return self._card.to_host(array)
 
-    def _recorded(self, count: int) -> tuple[Array, Array]:
-        plan, sizes, tiles, width = self.plan, self.plan.sizes, self._tiles, self.width
-        shapes = {
-            "paths": (tiles, self.block.paths_size, width),
-            "tape": (self._frames, tiles, self.block.places.kept, width),
-        }
-        paths, tape = (self._buffers[name][: np.prod(shape)].reshape(shape) for name, shape in shapes.items())
-        rows = paths[:, : plan.rows.adj_paths - 1].transpose(0, 2, 1).reshape(tiles * width, -1)
-        inputs = tape[:, :, plan.frame.inputs : plan.frame.inputs + sizes.observed].transpose(1, 3, 0, 2)
-        return self.to_host(rows[:count]), self.to_host(
-            inputs.reshape(tiles * width, self._frames, sizes.observed)[:count]
-        )
+    def _buffer(self, name: str, *shape: int) -> Any:
+        return self._buffers[name][: np.prod(shape)].reshape(shape)
+
+    def _rows(self, count: int, rows: slice) -> Array:
+        part = self._buffer("paths", self._tiles, self.block.paths_size, self.width)[:, rows].transpose(0, 2, 1)
+        return self.to_host(part.reshape(self._tiles * self.width, -1)[:count])
+
+    def _inputs(self, count: int) -> Array:
+        first, observed = self.plan.frame.inputs, self.plan.sizes.observed
+        tape = self._buffer("tape", self._frames, self._tiles, self.block.places.kept, self.width)
+        inputs = tape[:, :, first : first + observed].transpose(1, 3, 0, 2)
+        return self.to_host(inputs.reshape(self._tiles * self.width, self._frames, observed)[:count])

@@ -38,7 +38,8 @@ class Network:
     plain: bool = False
     kind: ClassVar[str]  # its name in commands and files
     kernels: ClassVar[str]  # the module with its `forward` and `adjoint`, as `kernels.networks` describes them
-    family: ClassVar[str]  # "recurrent" or "feedforward", for presets
+    family: ClassVar[str]  # "recurrent", "feedforward" or "composed"
+    reads_curves: ClassVar[bool] = False  # whether it takes known arrays whole, and not as part of its observation
     with_slopes: ClassVar[bool] = False  # whether its outputs are one value and then that value's gradient
 
     def __post_init__(self) -> None:

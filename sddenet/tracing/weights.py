@@ -1,0 +1,61 @@
+"""Trainable matrices in a graph. A network that is written with them also runs on real arrays."""
+
+from __future__ import annotations
+
+from typing import Any, NamedTuple
+
+from .array import Traced, lift
+from .graph import Node
+
+
+class Use(NamedTuple):
+    """The `detail` of a "dense" node: a matrix among the flat weights, and how many vectors it is applied to."""
+
+    weights: int
+    rows: int
+    cols: int
+    repeats: int
+
+
+class Weights:
+    """It offers `W @ vector`, `vectors @ W.T` with the vectors along the last axis, and some rows as `W[a:b]`."""
+
+    __array_ufunc__ = None
+
+    def __init__(self, start: int, rows: int, cols: int, transposed: bool = False) -> None:
+        self._start, self._rows, self._cols, self._transposed = start, rows, cols, transposed
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        return (self._cols, self._rows) if self._transposed else (self._rows, self._cols)
+
+    @property
+    def T(self) -> Weights:
+        return Weights(self._start, self._rows, self._cols, not self._transposed)
+
+    def __len__(self) -> int:
+        return self.shape[0]
+
+    def __getitem__(self, rows: slice) -> Weights:
+        first, last, stride = rows.indices(self._rows)
+        if self._transposed or stride != 1:
+            raise TypeError("only a run of a trainable matrix's rows can be taken.")
+        return Weights(self._start + first * self._cols, last - first, self._cols)
+
+    def _applied(self, vectors: Any, fits: bool) -> Traced:
+        array = lift(vectors)
+        if not fits or array.shape[-1:] != (self._cols,):
+            raise ValueError(f"cannot multiply shape {array.shape} and a trainable matrix of shape {self.shape}.")
+        node = base = array.node
+        while base.op == "view":
+            base = base.args[0]
+        if base.op in ("constant", "parameter"):  # the gradient reads a layer's input among the function's own values
+            node = Node("positive", node.size, (node,))
+        use = Use(self._start, self._rows, self._cols, array.size // self._cols)
+        return Traced(Node("dense", use.repeats * use.rows, (node,), use), (*array.shape[:-1], use.rows))
+
+    def __matmul__(self, vector: Any) -> Traced:
+        return self._applied(vector, not self._transposed and lift(vector).ndim == 1)
+
+    def __rmatmul__(self, vectors: Any) -> Traced:
+        return self._applied(vectors, self._transposed)
