@@ -22,6 +22,7 @@ _HOMES = {
     "model.risk": ["CVaR", "Entropic", "MeanVariance"],
     "methods.training": ["train"],
     "evaluation.scoring": ["evaluate", "simulate"],
+    "evaluation.sensitivities": ["sensitivities"],
     "methods.checking": ["gradcheck"],
     "results.result": ["Result"],
     "results.storage": ["load"],
@@ -58,6 +59,7 @@ __all__ = [
     "mean",
     "plot",
     "problems",
+    "sensitivities",
     "simulate",
     "solve",
     "sweep",
@@ -68,6 +70,7 @@ __all__ = [
 if TYPE_CHECKING:
     from . import problems
     from .evaluation.scoring import evaluate, simulate
+    from .evaluation.sensitivities import sensitivities
     from .methods.checking import gradcheck
     from .methods.pde.solving import solve
     from .methods.training import train

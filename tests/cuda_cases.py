@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 
 import numpy as np
+from composed_cases import Crowd, Curved, Woven
 from scipy.special import erf
 
 import sddenet as sd
@@ -104,6 +105,10 @@ def with_step_outputs(model):
 
 
 CASES = {
+    "family": (Curved, sd.GRU(2), sd.Entropic(0.1)),
+    "operator": (Curved, Woven(), None),
+    "population": (Crowd, sd.LSTM(2), None),
+    "pooled": (Crowd, Woven(pools=True), None),
     "applied": (Applying, sd.GRU(3), None),
     "moving": (Moving, sd.GRU(2), None),
     "jumps": (Jumpy, sd.LSTM(3), None),
@@ -133,7 +138,8 @@ def outcome(problem, network, risk, device, paths, dtype="float64"):
         )
     engine = new_engine(model, policy, device, dtype, paths, training=True)
     if risk:
-        engine.set_risk(risk.kind, risk.slope, 1.0)
+        level = engine.set_risk(risk.kind, risk.slope, 1.0)
+        level[1:] = 0.1
     gradient, totals = engine.gradient(Sampler(model, 0, "parity", dtype, paired=True), range(paths))
     return engine.to_host(gradient), engine.to_host(totals)
 

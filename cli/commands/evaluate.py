@@ -53,6 +53,9 @@ def evaluate(
             seed = saved.settings["seed"] if seed is None else seed
             if settings["paths"] is None:
                 settings["paths"] = saved.test.paths if saved.test else saved.settings["test_paths"]
+                if saved.test and saved.test.population > 1:  # its test had them in pairs, and perhaps another size
+                    settings["paths"] = settings["paths"] // saved.test.population * problem.population
+                    settings["antithetic"] = True
             if changes:
                 warnings.warn(
                     f"This is not the problem that {file} was trained on: {'; '.join(changes)}.", stacklevel=1

@@ -33,7 +33,8 @@ def _run(function: Function, tile: Tile, index: int, frame: Rows, k: int, backwa
     table = tile.reals[graph.table + k * graph.table_stride :]
     function(
         tile, frame, scratch[plan.adj :], scratch[plan.out :], scratch[plan.work :], table, tile.reals[graph.fixed :],
-        tile.ints[graph.indices :], tile.paths, tile.paths[plan.adj_paths :], plan.origin + k, backward, backward, stage,
+        tile.ints[graph.indices :], tile.paths, tile.paths[plan.adj_paths :], plan.origin + k, backward, backward,
+        stage,
     )  # fmt: skip
 
 

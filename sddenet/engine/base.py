@@ -5,12 +5,14 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Executor
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from sddenet.kernels import layout
 from sddenet.kernels.rollout.risk import MEAN
+from sddenet.model.risk import Risk
 from sddenet.model.sampling import Draws, Prefetch, Sampler
 from sddenet.support.checks import Array
 
@@ -57,16 +59,6 @@ class Recording(NamedTuple):
     extra: Array  # the library's own rows, from time 0
     earlier: Array  # the inputs while the network read the history
     parameters: Array
-
-
-class Adjoints(NamedTuple):
-    """The derivatives of each path's cost, or in a population, of all its members' costs, by what the path was given."""
-
-    scores: Scores
-    parameters: Array
-    history: Array  # with its tracks' pasts, as `Pasts.starts` has them
-    past_controls: Array
-    noise: Array
 
 
 class Engine:
@@ -116,6 +108,20 @@ class Engine:
         self.reals[start + layout.RISK_SLOPE], self.reals[start + layout.RISK_LEVEL] = slope, level
         return self.reals[start + layout.RISK_LEVEL : start + layout.RISK_LEVEL + 1 + self.plan.sizes.tilts]
 
+    def fit_risk(self, risk: Risk, costs: Array, tilts: Array | None, spread: float = 1.0) -> float:
+        """Set the best level for a sample. Returns the costs' spread about it, or if none is finite, `spread`."""
+        if not (finite := np.isfinite(costs)).any():
+            return spread
+        costs, level = costs[finite], np.zeros(1 + self.plan.sizes.tilts)
+        if tilts is None or not np.isfinite(costs @ costs):
+            level[0] = risk.level(costs)
+        else:
+            terms = risk.terms(tilts[finite])
+            level[: terms.shape[1]] = risk.fitted(costs, terms)
+            costs = costs - terms @ level[: terms.shape[1]]
+        self.set_risk(risk.kind, risk.slope, 0.0)[...] = self.xp.asarray(level)
+        return float(costs.std())
+
     def draws(self, sampler: Sampler, first: int, count: int, iteration: int = 0, batch: int = 0) -> Draws:
         """As the kernels take them. Tracks and parameters join the history, which must then be drawn on the host."""
         pasts, steps = self.plan.pasts, self.plan.sizes.steps
@@ -126,16 +132,16 @@ class Engine:
         if not joined:
             return draws
         if pasts.parameters or draws.history is not self._started[0]:  # one that all paths share is the same array
-            self._started = draws.history, pasts.starts(draws.history, draws.parameters, self.risk != MEAN)
+            self._started = draws.history, pasts.starts(draws.history, draws.parameters, self.risk != MEAN, pasts.model)
         return draws._replace(history=self._started[1])
 
     def _launches(
         self, sampler: Sampler, paths: range, iteration: int = 0, batch: int = 0, *,
         backward: bool = False, recording: bool = False,
     ) -> Iterator[tuple[Any, Draws]]:  # fmt: skip
-        """Yields (rows, paths) results, valid until the next launch. `paths` starts at a whole pair, or pair of populations.
+        """Yields (rows, paths) results, valid until the next launch.
 
-        The last population runs whole, and has results for all its members.
+        `paths` starts at a whole pair. The last population runs whole, and has results for all its members.
         """
         plan, sizes, chunk = self.plan, self.plan.sizes, self.chunk
         if recording:
@@ -173,15 +179,14 @@ class Engine:
         self._tilted[:-tilts], self._tilted[-tilts:] = sums.totals, moments
         return sums._replace(totals=self._tilted)
 
-    def adjoints(self, sampler: Sampler, paths: range) -> Iterator[tuple[range, Adjoints]]:
-        """For a model that is `differentiated`, a launch at a time."""
-        plan, first = self.plan, paths.start
+    def adjoints(self, sampler: Sampler, paths: range) -> Iterator[tuple[range, Scores, Callable[[slice], Array]]]:
+        """For a model that is `differentiated`, a launch at a time: its paths, their scores, and their rows.
+
+        In a population, a path's adjoints are those of all the members' costs.
+        """
+        first = paths.start
         for results, draws in self._launches(sampler, paths, backward=True, recording=True):
-            noise, start = plan.rows.noise_path, plan.rows.adj_paths
-            rows = self._rows(draws.count, slice(noise, start + noise))
-            own = rows[:, start - noise :]
-            given = own[:, : plan.model.family.size], *plan.pasts.start_adjoints(own), rows[:, : start - noise - 1]
-            yield range(first, first + draws.count), Adjoints(self._scores(results), *given)
+            yield range(first, first + draws.count), self._scores(results), partial(self._rows, draws.count)
             first += draws.count
 
     def _scores(self, results: Any) -> Scores:

@@ -236,7 +236,7 @@ class CpuEngine(Engine):
 
     def _rows(self, count: int, rows: slice) -> Array:
         part = self._paths[:, rows].swapaxes(1, 2)
-        return part.reshape(-1, part.shape[2])[:count]
+        return part.reshape(len(part) * self.width, part.shape[2])[:count]
 
     def _inputs(self, count: int) -> Array:
         first = self.plan.frame.inputs
@@ -252,7 +252,7 @@ class CpuEngine(Engine):
         @functools.cache
         def trajectory() -> Trajectory:
             run = self.record(sampler, paths, inputs=False)
-            whole = self.plan.pasts.trajectory(self.plan.sizes.steps, run.history, run.parameters)
+            whole = self.plan.pasts.trajectory(self.plan.sizes.steps, run.history, run.parameters, self.plan.model)
             whole.states[:, whole.start :], whole.controls[:, whole.control_start :] = run.x, run.u
             return whole
 

@@ -41,7 +41,7 @@ def traced_layers(model: Model, policy: Policy, function: Emitted) -> list[Layer
 def frame_rows(
     model: Model, policy: Policy, start: int, end: int, observed: int, is_network: bool, traced: Graph | None
 ) -> tuple[FrameRows, list[Layer]]:
-    """For delay terms and means that lie from `start` to `end`. The layers of a `traced` cell follow from its source."""
+    """For delay terms and means that lie from `start` to `end`. A `traced` cell's layers follow from its source."""
     cell, open_loop = policy.layout.cell, policy.network.inputs == "noise"
     values, targets = kept_rows(traced) if traced else (0, 0)
     carry = end + (model.n + model.noises if open_loop else 0)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
@@ -116,8 +117,7 @@ class Pasts:
         tracks = sum(points * stored.components for stored, points in zip(self._stored, self._points, strict=True))
         return (self.model.history_steps + 1) * self.model.n + tracks
 
-    def trajectory(self, steps: int, history: Array, parameters: Array | None) -> Trajectory:
-        model = self.model
+    def trajectory(self, steps: int, history: Array, parameters: Array | None, model: Model) -> Trajectory:
         past = Trajectory(model.h, steps, history, model.past_controls(model.control_steps))
         past.parameters, past.population = (
             {} if parameters is None else model.family.split(parameters),
@@ -125,29 +125,31 @@ class Pasts:
         )
         return past
 
-    def starts(self, history: Array, parameters: Array | None, tilted: bool) -> Array:
+    def starts(self, history: Array, parameters: Array | None, tilted: bool, model: Model) -> Array:
         """A row for each draw: its history, each track's points up to time 0, its parameters and their tilts."""
         count = max(len(history), 0 if parameters is None else len(parameters))
         parts = [np.broadcast_to(history, (count, *history.shape[1:]))]
         if self.tracks:
-            past = self.trajectory(0, parts[0], parameters)
+            past = self.trajectory(0, parts[0], parameters, model)
             for track, points in zip(self.tracks, self._points, strict=True):
                 parts.append(past.over(track.latest, range(1 - points, 1)))
         if parameters is not None:
-            tilts = self.model.tilts(parameters) if tilted and self.model.tilts else np.zeros((1, self.tilts))
+            tilts = model.tilts(parameters) if tilted and model.tilts else np.zeros((1, self.tilts))
             parts += [np.broadcast_to(part, (count, part.shape[1])) for part in (parameters, tilts)]
         with np.errstate(over="ignore"):
-            return np.hstack([part.reshape(count, part[0].size) for part in parts], dtype=history.dtype)
+            return np.ascontiguousarray(np.hstack([part.reshape(count, part[0].size) for part in parts]), history.dtype)
 
-    def start_adjoints(self, rows: Array) -> tuple[Array, Array]:
-        """From the adjoints of each path's rows, those of its history and its tracks' pasts, and of the past controls."""
+    def start_adjoints(self, rows: Callable[[slice], Array]) -> tuple[Array, Array]:
+        """From the adjoints of each path's rows, those of its history with its tracks', and of the past controls."""
         model, known = self.model, self.origin + 1
 
         def latest(stored: Stored, points: int) -> Array:
-            return rows[:, stored.path + (known - points) * stored.components : stored.path + known * stored.components]
+            return rows(
+                slice(stored.path + (known - points) * stored.components, stored.path + known * stored.components)
+            )
 
         history = latest(self.x, model.history_steps + 1).copy()
         earlier = latest(self.x, known)[:, : -history.shape[1]]  # which repeats the history's first point
-        history[:, : model.n] += earlier.reshape(len(rows), -1, model.n).sum(axis=1)
+        history[:, : model.n] += earlier.reshape(len(history), earlier.shape[1] // model.n, model.n).sum(axis=1)
         tracks = map(latest, self._stored, self._points)
         return np.hstack([history, *tracks]), latest(self.u, self.control_points)

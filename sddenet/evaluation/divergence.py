@@ -42,6 +42,7 @@ def _first_fault(model: Model, paths: Recording, path: int) -> str:
     """Replays one path through the problem's own methods, to name the first that fails."""
     stated = model.stated
     replay = Trajectory(model.h, model.steps, paths.history[path], model.past_controls(model.control_steps))
+    replay.parameters = model.family.split(paths.parameters[path])
     replay.states[replay.start :], replay.controls[replay.control_start :] = paths.x[path], paths.u[path]
     for k, t in enumerate(model.times):
         last = k == model.steps

@@ -34,14 +34,14 @@ def is_costly(policy: Policy | Rule, paths: int) -> bool:
 def resized(scorer: Scorer, paths: int) -> Scorer:
     """The same first paths."""
     changed = copy.copy(scorer)
-    changed.paths = paths
+    changed.paths = scorer.sampler.whole(paths)
     return changed
 
 
 def in_float32(scorer: Scorer, policies: Sequence[Policy | Rule]) -> Scorer:
     """The same paths in float32, if on the first of them that changes no figure of a test. Otherwise the scorer."""
     single = copy.copy(scorer)
-    single.sampler = Sampler(scorer.model, *scorer.sampler.key, "float32")
+    single.sampler = Sampler(scorer.model, *scorer.sampler.key, "float32", paired=scorer.sampler.paired)
     exact, rough = (resized(one, PROBE_PATHS).run_all(policies) for one in (scorer, single))
     if not all(scores.finite.all() for scores in (*exact, *rough)):
         return scorer
@@ -69,8 +69,8 @@ class Control(NamedTuple):
     def estimate(self, values: Array) -> tuple[float, float]:
         """The mean of values on the first paths, and its error, with what the other paths say about them."""
         slope = _slope(values, self.costs[: self.paths])
-        own, own_error = reported(values - slope * self.costs[: self.paths], False)
-        rest, rest_error = reported(slope * self.costs, False)
+        own, own_error = reported(values - slope * self.costs[: self.paths])
+        rest, rest_error = reported(slope * self.costs)
         return own + rest, math.hypot(own_error, rest_error)
 
     def sharpened(self, scorer: Scorer, estimate: Estimate, scores: Scores, reference: Scores | None) -> Estimate:
@@ -89,7 +89,7 @@ def _slope(values: Array, control: Array) -> float:
 
 def control_for(scorer: Scorer, policy: Policy | Rule, cheap: Policy, fewest: int) -> Control | None:
     """With which the policy needs at most half the scorer's paths, and at least `fewest`, for the same error bar."""
-    if 2 * fewest > scorer.paths:
+    if 2 * fewest > scorer.paths or scorer.sampler.bundle > 1 or (scorer.risk and scorer.model.tilts):
         return None
     both = resized(scorer, PROBE_PATHS).run_all([policy, cheap])
     if not all(scores.finite.all() for scores in both):

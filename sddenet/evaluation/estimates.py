@@ -66,6 +66,7 @@ class Estimate:
     risk: str = "mean"
     reference: Comparison | None = None
     violation_size: float = 0.0  # the shortfall's integral over time, on the paths that have one
+    population: int = 1  # the standard errors are over whole populations
 
     @property
     def gap(self) -> float | None:
@@ -78,7 +79,9 @@ class Estimate:
 
     def rows(self) -> list[tuple[str, str]]:
         label = "objective" if self.risk == "mean" else f"objective ({self.risk})"
-        rows = [(label, f"{plus_minus(self.mean, self.stderr)} on {self.paths:,} paths")]
+        count = f"{self.paths // self.population:,} populations of {self.population:,}"
+        count = count if self.population > 1 else f"{self.paths:,} paths"
+        rows = [(label, f"{plus_minus(self.mean, self.stderr)} on {count}")]
         if other := self.reference:
             rows.append(("reference policy", plus_minus(other.mean, other.stderr)))
             gap = plus_minus(other.difference, other.difference_stderr)

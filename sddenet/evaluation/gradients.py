@@ -58,6 +58,7 @@ def check_gradient(
     """
     policy = policy.on(model)
     sampler = Sampler(model, seed, "gradcheck", "float64")
+    paths = sampler.whole(paths, 2)
     engine = new_engine(model, policy, device, "float64", paths, training=True)
     scorer, start = Scorer(model, sampler, paths, device), policy.flat_weights()
     scores = scorer.run(engine)

@@ -19,8 +19,8 @@ def _draws(values: Array, group: int) -> Array:
     return values.reshape(-1, group).mean(axis=1) if group > 1 else values
 
 
-def mean_and_error(values: Array, paired: bool = False, group: int = 0) -> tuple[float, float]:
-    draws = _draws(values, group or 1 + paired)
+def mean_and_error(values: Array, group: int = 1) -> tuple[float, float]:
+    draws = _draws(values, group)
     size = 2.0 ** np.frexp(abs(draws).max())[1]  # so that squares stay in range
     return float(draws.mean()), float(size * (draws / size).std(ddof=1) / math.sqrt(len(draws)))
 
@@ -47,7 +47,7 @@ def heavy_tailed(draws: Array) -> bool:
     return _tail_index(largest) > INFINITE_VARIANCE + 2 / math.sqrt(count)
 
 
-def reported(values: Array, paired: bool) -> tuple[float, float]:
+def reported(values: Array, group: int = 1) -> tuple[float, float]:
     """The mean and its standard error, which is NaN if an interval made from it would not cover the truth."""
-    mean, error = mean_and_error(values, paired)
-    return mean, math.nan if heavy_tailed(_draws(values, 1 + paired)) else error
+    mean, error = mean_and_error(values, group)
+    return mean, math.nan if heavy_tailed(_draws(values, group)) else error

@@ -36,6 +36,8 @@ def as_policy(model: Model, policy: Any) -> Policy | Rule:
         raise TypeError(f"{policy!r} is not trained. Pass sd.train(problem, network).policy.")
     if isinstance(policy, StagedPolicy):
         return policy.rule(model)
+    if isinstance(policy, Policy):
+        policy.warn_if_outside(model)
     if isinstance(policy, Policy) or callable(policy):
         return policy
     name = "A policy that is neither trained nor a function (t, x, u)"
@@ -46,15 +48,26 @@ def as_policy(model: Model, policy: Any) -> Policy | Rule:
 
 
 class Scorer:
-    """The ranks share out the `paths`. `poll` is called between launches, and may raise."""
+    """The ranks share out the `paths`, in whole populations. `poll` is called between launches, and may raise."""
 
     def __init__(
         self, model: Model, sampler: Sampler, paths: int, device: Device, risk: Risk | None = None,
         ranks: Ranks = ALONE, poll: Callable[[], None] = lambda: None,
     ) -> None:  # fmt: skip
         limits.require_memory(limits.SCORE_BYTES * paths, f"Scoring {paths:,} paths", "Use fewer.")
-        self.model, self.sampler, self.paths, self.device = model, sampler, paths, device
+        self.model, self.sampler, self.paths, self.device = model, sampler, sampler.whole(paths, 2), device
         self.risk, self.ranks, self.poll = risk, ranks, poll
+        self._shares: list[tuple[Array, Array]] = []  # of the latest objectives, as a conditional risk takes time
+
+    @property
+    def own_paths(self) -> range:
+        return self.ranks.share(self.paths, self.sampler.population)
+
+    def tilts(self) -> Array | None:
+        """Of each path's known parameters."""
+        if self.model.tilts is None or (values := self.sampler.parameters(0, self.paths)) is None:
+            return None
+        return self.sampler.for_each_path(self.model.tilts(values), self.paths)
 
     def engine(self, policy: Policy | Rule | Graph) -> Engine:
         return new_engine(self.model, policy, self.device, self.sampler.dtype, self.paths)
@@ -62,11 +75,11 @@ class Scorer:
     def run(self, engine: Engine) -> Scores:
         """The scores, finite or not."""
         engine.poll = self.poll
-        return Scores.joined(self.ranks.collect(engine.scores(self.sampler, self.ranks.share(self.paths))))
+        return Scores.joined(self.ranks.collect(engine.scores(self.sampler, self.own_paths)))
 
     def run_all(self, policies: Sequence[Policy | Rule | Graph]) -> list[Scores]:
         """The same as `run` for each, from one draw of the histories and the noise."""
-        engines, paths = [self.engine(policy) for policy in policies], self.ranks.share(self.paths)
+        engines, paths = [self.engine(policy) for policy in policies], self.own_paths
         parts: list[list[Scores]] = [[] for _ in engines]
         for first in paths[:: self.sampler.kept_paths]:
             for engine, own in zip(engines, parts, strict=True):
@@ -79,7 +92,7 @@ class Scorer:
         engine = self.engine(policy)
         scores = self.run(engine)
         if len(bad := np.flatnonzero(~scores.finite)):
-            cause = explain(engine, self.sampler, range(bad[0] // 2 * 2, bad[0] + 1))
+            cause = explain(engine, self.sampler, range(bad[0] - bad[0] % (2 * self.sampler.population), bad[0] + 1))
             count = f"{len(bad):,} of {self.paths:,} paths"
             raise DivergenceError(f"Under {name}, {count} are not finite. On path {bad[0]}, {cause}. {REMEDY}")
         return scores
@@ -87,7 +100,13 @@ class Scorer:
     def costs(self, scores: Scores) -> Array:
         """One number per path, whose mean is the criterion, with lower being better."""
         costs = self.model.sign * scores.objective
-        return self.risk.shares(costs) if self.risk else costs
+        if self.risk is None:
+            return costs
+        if self.model.tilts is None or scores.objective.shape != (self.paths,):  # few paths of some other draw
+            return self.risk.shares(costs)
+        if not any(objective is scores.objective for objective, _ in self._shares):
+            self._shares = [*self._shares[-2:], (scores.objective, self.risk.shares(costs, self.tilts()))]
+        return next(shares for objective, shares in self._shares if objective is scores.objective)
 
     def losses(self, scores: Scores) -> Array:
         """What training minimises, path by path."""
@@ -113,22 +132,23 @@ class Scorer:
     def compare(self, scores: Scores, other: Scores) -> Comparison:
         theirs, difference = (
             self.estimate(other),
-            reported(self.losses(scores) - self.losses(other), self.sampler.paired),
+            reported(self.losses(scores) - self.losses(other), self.sampler.bundle),
         )
         violations = theirs.penalty, theirs.violations, theirs.violation_size
         total = theirs.mean + self.model.sign * theirs.penalty
         return Comparison(theirs.mean, theirs.stderr, *difference, *violations, total)
 
     def estimate(self, scores: Scores, reference: Scores | None = None) -> Estimate:
-        objective = reported(self.model.sign * self.costs(scores), self.sampler.paired)
+        objective = reported(self.model.sign * self.costs(scores), self.sampler.bundle)
         comparison = None if reference is None else self.compare(scores, reference)
         penalty, violations = float(scores.penalty.mean()), float(np.mean(scores.shortfall > 0))
         size = float(scores.shortfall.mean()) / violations if violations else 0.0
-        return Estimate(*objective, self.paths, penalty, violations, str(self.risk or "mean"), comparison, size)
+        risk, population = str(self.risk or "mean"), self.sampler.population
+        return Estimate(*objective, self.paths, penalty, violations, risk, comparison, size, population)
 
     def solution_scores(self) -> Scores | None:
         """The problem's own known policy, if it has one that stays finite here."""
-        solution = self.model.problem.solution
+        solution = self.model.solution
         try:
             return None if solution is None else self.scores(solution, "the problem's `solution`")
         except DivergenceError as error:

@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import warnings
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -32,6 +32,11 @@ from .settling import Probe, for_length
 
 TEST_PATHS = 65_536
 LONG_STEPS, FEWEST_LONG_PATHS = 2**24, 64  # by default, a stationary problem gets as many paths as make these steps
+POPULATIONS, FEWEST_POPULATIONS, MEMBERS = (
+    1024,
+    16,
+    2**21,
+)  # the first, unless they would have more than the last in all
 
 
 @dataclass(frozen=True)
@@ -45,6 +50,7 @@ class Simulation:
     noise: Array  # (paths, steps, noise_dim)
     stopped: Array  # (paths,): the time at which each ended, which is the horizon unless `stop` held before
     observations: Array | None = None  # (paths, policy.warm + steps, size): the readings, if they have sensor noise
+    parameters: dict[str, Array] = field(default_factory=dict)  # each sd.Random one, as (paths, ...)
 
 
 def _terms_read(model: Model, policy: Network | Policy | Rule) -> list[Term]:
@@ -92,6 +98,11 @@ def _sampler(
             one_each = (model.n == 1 and columns == points > 1) or bool(starts)
         paths = len(history) if paths is None and one_each else paths
     paths = checks.whole("paths", default if paths is None else paths, 1, limits.PATHS)
+    if paths % model.population:
+        raise ValueError(
+            f"Paths come in whole populations of {model.population:,}, and {paths:,} is no multiple of that. "
+            f"Use {-(-paths // model.population) * model.population:,}, or change `population`."
+        )
     history = None if history is None else shaped_history("history", history, paths, points, model.n)
     noise = None if noise is None else shaped_noise("noise", noise, paths, model)
     paired = paired and (history is None or len(history) == 1)
@@ -100,8 +111,14 @@ def _sampler(
 
 
 def default_paths(model: Model, most: int = TEST_PATHS) -> int:
-    """Long paths average over time, so fewer of them are needed."""
-    return min(max(LONG_STEPS // model.steps // 2 * 2, FEWEST_LONG_PATHS), most) if model.stationary else most
+    """Long paths average over time, so fewer of them are needed. A population counts for little more than a path."""
+    paths = min(max(LONG_STEPS // model.steps // 2 * 2, FEWEST_LONG_PATHS), most) if model.stationary else most
+    if (size := model.population) == 1:
+        return paths
+    if most < TEST_PATHS:
+        return -(-paths // size) * size
+    wanted = min(POPULATIONS, MEMBERS * paths // most // size)
+    return max(wanted, paths // size, FEWEST_POPULATIONS) // 2 * 2 * size
 
 
 def _long_run(
@@ -118,6 +135,37 @@ def _long_run(
         return model.over(max(settled, model.steps)), None
     counted = long_runs.counted_steps(settled, steps)
     return model.over(steps, counted), counted
+
+
+class Test(NamedTuple):
+    """Policies, made ready for a scorer's paths."""
+
+    scorer: Scorer
+    policy: Policy | Rule
+    reference: Policy | Rule | None
+    counted: range | None  # of a stationary problem's steps, if their number was given
+
+
+def prepared(
+    model: Model, policy: Policy | Rule, reference: Policy | Rule | None, ranks: Ranks, *, paths: int | None, seed: int,
+    steps: int | None, risk: Risk | str | None, antithetic: bool, history: Any, noise: Any, device: str, dtype: str,
+    threads: int | None,
+) -> Test:  # fmt: skip
+    """For the keywords of `evaluate`."""
+    cover(model, policy, reference, history=history)
+    chosen, risk, counted = choose_device(device, threads, ranks), as_risk(risk), None
+    long_runs.check_risk(model, risk)
+    steps = long_runs.asked_steps(model, steps, noise)
+    if model.stationary:
+        compared = [policy] if reference is None else [policy, reference]
+        probe = Probe(checks.whole("seed", seed, 0), chosen)
+        model, counted = _long_run(model, compared, steps, probe, ranks, history, noise)
+    policy, reference = for_length(model, policy), reference and for_length(model, reference)
+    sampler, paths = _sampler(model, paths, default_paths(model), seed, dtype, history, noise, antithetic)
+    if (paths < 2 * sampler.bundle or paths % sampler.bundle) and not (paths == 1 and counted is not None):
+        what = "paths" if model.population == 1 else f"populations of {model.population:,} paths"
+        raise ValueError(f"A standard error needs at least 2 {what}, or 2 whole antithetic pairs, not {paths}.")
+    return Test(Scorer(model, sampler, paths, chosen, risk, ranks), policy, reference, counted)
 
 
 def evaluate(
@@ -137,22 +185,13 @@ def evaluate(
     with ranks.together():
         model = Model(problem)
         policy, own = as_policy(model, policy), isinstance(reference, str) and reference == "solution"
-        reference = problem.solution if own else None if reference is None else as_policy(model, reference)
-        cover(model, policy, reference, history=history)
-        chosen, risk, counted = choose_device(device, threads, ranks), as_risk(risk), None
-        long_runs.check_risk(model, risk)
-        steps = long_runs.asked_steps(model, steps, noise)
-        if model.stationary:
-            compared = [policy] if reference is None else [policy, reference]
-            probe = Probe(checks.whole("seed", seed, 0), chosen)
-            model, counted = _long_run(model, compared, steps, probe, ranks, history, noise)
-        policy, reference = for_length(model, policy), reference and for_length(model, reference)
-        sampler, paths = _sampler(model, paths, default_paths(model), seed, dtype, history, noise, antithetic)
-        scorer = Scorer(model, sampler, paths, chosen, risk, ranks)
-        if paths == 1 and counted is not None:
+        reference = model.solution if own else None if reference is None else as_policy(model, reference)
+        scorer, policy, reference, counted = prepared(
+            model, policy, reference, ranks, paths=paths, seed=seed, steps=steps, risk=risk, antithetic=antithetic,
+            history=history, noise=noise, device=device, dtype=dtype, threads=threads,
+        )  # fmt: skip
+        if scorer.paths == 1 and counted is not None:
             return long_runs.estimate_from_one_path(scorer, counted, policy, reference)
-        if paths < 2 + 2 * sampler.paired or paths % (1 + sampler.paired):
-            raise ValueError(f"A standard error needs at least 2 paths, or 2 whole antithetic pairs, not {paths}.")
         scores = scorer.scores(policy)
         if own:
             return scorer.estimate(scores, scorer.solution_scores())
@@ -175,9 +214,10 @@ def trajectories(model: Model, policy: Policy | Rule, sampler: Sampler, paths: i
         run.u[ended[:, :-1]], steps_taken = 0.0, model.steps - ended.sum(axis=1)
     inputs = engine.plan.policy.inputs
     observations = np.hstack([run.earlier, run.inputs]) / inputs.inverse_scale + inputs.centre if sensed else None
+    observations = None if observations is None else observations[..., : engine.plan.policy.reading_size]
     return Simulation(
         model.times, run.x, run.u, run.objective, run.penalty, run.history, run.noise, model.times[steps_taken],
-        observations,
+        observations, model.family.by_name(run.parameters),
     )  # fmt: skip
 
 

@@ -68,7 +68,7 @@ class Probe(NamedTuple):
         paths = int(np.clip(PROBE_STEPS // steps, FEWEST_PATHS, MOST_PATHS)) // 2 * 2
         with np.errstate(all="ignore"):
             before, after = (self._losses(one, policy, sampler, paths) for one in (short, long))
-            change, error = mean_and_error(after - before, sampler.paired)
+            change, error = mean_and_error(after - before, sampler.bundle)
         return not abs(change) > max(SIGNIFICANT * error, precision * abs(after.mean()))
 
     def window(self, model: Model, policy: Policy | Rule, steps: int, longest: int, precision: float) -> Window:

@@ -32,6 +32,7 @@ class Pilot:
         affordable = VALUES // (model.steps * (model.n + model.m)) // FEWEST_PATHS * FEWEST_PATHS
         self.paths, device = int(np.clip(affordable, FEWEST_PATHS, MOST_PATHS)), Device("cpu", "", 1)
         self.scorer = Scorer(model, self.sampler, self.paths, device, risk, poll=poll)
+        self.paths = self.scorer.paths
 
     @cached_property
     def engine(self) -> CpuEngine:
@@ -70,8 +71,7 @@ class Pilot:
     def slope(self, control: Array) -> Array:
         self._biases(self.engine.weights)[...] = control
         if self.risk:
-            level = self.risk.level(self.model.sign * self.scores(control).objective)
-            self.engine.set_risk(self.risk.kind, self.risk.slope, level)
+            self.engine.fit_risk(self.risk, self.model.sign * self.scores(control).objective, self.scorer.tilts())
         return self._biases(self.engine.gradient(self.sampler, range(self.paths)).gradient) / self.paths
 
     def record(self, policy: Policy | Rule | Graph, fewest: int = 0) -> Recording:

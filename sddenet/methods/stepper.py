@@ -28,7 +28,8 @@ class Stepper:
         self, model: Model, sampler: Sampler, policy: Policy, device: Device, batch: int, new_optimiser: NewOptimiser,
         *, risk: Risk | None = None, ranks: Ranks = ALONE, poll: Callable[[], None] = lambda: None,
     ) -> None:  # fmt: skip
-        self.sampler, self.batch, self.risk, self.ranks, self.paths = sampler, batch, risk, ranks, ranks.share(batch)
+        self.sampler, self.batch, self.risk, self.ranks = sampler, sampler.whole(batch), risk, ranks
+        self.paths = ranks.share(self.batch, sampler.population)
         self.engine = new_engine(model, policy, device, sampler.dtype, max(len(self.paths), 1), training=True)
         self.engine.poll, self.optimiser = poll, new_optimiser(self.engine)
         self.level = self.engine.set_risk(risk.kind, risk.slope, 0.0) if risk else self.engine.xp.zeros(1)
@@ -55,9 +56,8 @@ class Stepper:
     def set_level(self, scorer: Scorer) -> None:
         """Start the risk's level from the policy's costs on the scorer's paths."""
         if self.risk:
-            sample = self.engine.plan.model.sign * scorer.run(self.engine).objective
-            if len(sample := sample[np.isfinite(sample)]):
-                self.level[...], self.spread = self.risk.level(sample), float(sample.std())
+            costs = self.engine.plan.model.sign * scorer.run(self.engine).objective
+            self.spread = self.engine.fit_risk(self.risk, costs, scorer.tilts(), self.spread)
 
     def descend(self, iterations: int, peak: float) -> None:
         """One warm-up and decay."""
@@ -79,5 +79,8 @@ class Stepper:
         good = self.optimiser.step(gradient, 1 / self.batch, totals.sum())
         self._project()
         if self.risk:
-            move = self.risk.level_step(xp, totals[layout.WEIGHT] / self.batch, self.spread)
+            means = totals[layout.WEIGHT :] / self.batch
+            if len(means) > 1:  # a tilt moves as the level would for that much more weight
+                means[1:] = 1 + xp.clip(means[1:], -0.5, 0.5)
+            move = self.risk.level_step(xp, means, self.spread)
             self.level += xp.where(good, move, 0.0)

@@ -123,8 +123,8 @@ class Past:
         name = f"{self.label}.memory"
         if getattr(decay, "is_traced", False):
             raise ValueError(
-                f"the decay in {name} {_varies(decay)}. It must be a fixed number. For one that varies, keep the memory "
-                "as a further state Y, whose drift is X - decay * Y."
+                f"the decay in {name} {_varies(decay)}. It must be a fixed number. For one that varies, keep the "
+                "memory as a further state Y, whose drift is X - decay * Y."
             )
         decay = checks.number(f"the decay in {name}", decay)
         endless = type(window) in (float, np.float64) and window == math.inf

@@ -107,9 +107,9 @@ class Family:
                 if read <= values.keys() and len(broken := np.flatnonzero(evaluated(condition.output, values) == 0)):
                     drawn = ", ".join(f"{self.names[one]} = {values[one][broken[0]].squeeze()}" for one in read)
                     raise ValueError(
-                        f"{type(self.problem).__name__} tests or delays by a parameter in a way that held for its first "
-                        f"{len(parameter.samples):,} draws, but not for {drawn}. Bound its distribution, use np.where "
-                        "in place of `if`, or give the lag a `longest`."
+                        f"{type(self.problem).__name__} tests or delays by a parameter in a way that held for its "
+                        f"first {len(parameter.samples):,} draws, but not for {drawn}. Bound its distribution, "
+                        "use np.where in place of `if`, or give the lag a `longest`."
                     )
 
     def member(self, values: Array, axes: int = 0) -> Any:

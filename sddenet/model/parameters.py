@@ -17,6 +17,9 @@ import numpy as np
 
 from sddenet.support import checks
 from sddenet.support.errors import blaming
+from sddenet.tracing.array import Traced
+from sddenet.tracing.graph import ordered
+from sddenet.tracing.terms import Expression
 
 from .problem import Statement
 from .synonyms import contradicts_grid, stands_for
@@ -49,6 +52,8 @@ def constructor_arguments(kind: type) -> dict[str, inspect.Parameter]:
 
 
 def _same(a: Any, b: Any) -> bool:
+    if isinstance(a, Traced) and isinstance(b, Traced):
+        return Expression(tuple(ordered([a.node]))).same(Expression(tuple(ordered([b.node]))))
     with suppress(ValueError, TypeError):
         return a is b or np.array_equal(a, b)
     return False

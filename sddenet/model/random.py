@@ -81,7 +81,7 @@ class Random(Traced):
         self.draw, self.known, parameter = draw, bool(known), Drawn(draw, bool(known))
         super().__init__(parameter.node(), parameter.shape)
 
-    def __hash__(self) -> int:  # type: ignore[override]
+    def __hash__(self) -> int:
         """So that it may be the default of a dataclass field."""
         return id(self)
 

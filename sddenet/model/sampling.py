@@ -199,6 +199,7 @@ class Sampler:
         self.model, self.key, self.dtype, self.population = model, (seed, purpose), dtype, model.population
         self.paired = paired and model.problem.noise is None and noise is None
         self.even = even and model.problem.noise is None and noise is None
+        self.given_history = history is not None
         if history is None:
             history = fixed_history(model)
             _check_draws(model, "history")
@@ -226,16 +227,21 @@ class Sampler:
     @property
     def unit(self) -> int:
         """Paths that no launch and no rank may part."""
-        return self.population * (1 + self.paired) if self.population > 1 else 1
+        return self.bundle if self.population > 1 else 1
 
     def whole(self, paths: int, fewest: int = 1) -> int:
         """A number of paths, rounded up to at least the `fewest` units of a population."""
         return max(-(-paths // self.unit), fewest) * self.unit if self.population > 1 else paths
 
     @property
+    def bundle(self) -> int:
+        """Consecutive paths that are bound to each other, as a pair or a population."""
+        return (1 + self.paired) * self.population
+
+    @property
     def group(self) -> int:
-        """Consecutive paths that count as one independent draw."""
-        return EVEN_GROUP if self.even and self.population == 1 else (1 + self.paired) * self.population
+        """Those that count as one independent draw."""
+        return EVEN_GROUP if self.even and self.population == 1 else self.bundle
 
     @property
     def kept_paths(self) -> int:
@@ -261,10 +267,10 @@ class Sampler:
     def for_each_path(self, rows: Array, count: int, xp: Any = np) -> Array:
         """From rows that pairs, or all paths, share."""
         if len(rows) == 1 or not self.paired:
-            return xp.broadcast_to(rows, (count, *rows.shape[1:]))  # type: ignore[no-any-return]
+            return xp.broadcast_to(rows, (count, *rows.shape[1:]))
         return xp.repeat(rows.reshape(-1, self.population, *rows.shape[1:]), 2, axis=0).reshape(-1, *rows.shape[1:])[
             :count
-        ]  # type: ignore[no-any-return]
+        ]
 
     def draws(
         self, first: int, count: int, iteration: int = 0, batch: int = 0, prefetch: Prefetch | None = None,

@@ -23,7 +23,7 @@ TRIAL_PATHS = 7
 
 
 class Sources:
-    """`population` may be smaller than the problem's own. Without `family` parameters, the methods are the problem's."""
+    """`population` may be smaller than the problem's own. Most problems' methods are left as they are."""
 
     def __init__(self, family: Family, population: int) -> None:
         self.family, self.population = family, population

@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import copy
+import logging
 from collections.abc import Callable, Iterable
 from contextlib import suppress
 from functools import cached_property
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
@@ -34,10 +35,11 @@ from .sources import Sources
 from .step import Rule, condition, euler, flattened, noise_shock, shaped
 from .trajectory import Trajectory
 
+log = logging.getLogger("sddenet")
 LONGEST_RUN = 10**6  # steps of a stationary problem
 
 
-def _check_statement(problem: Problem) -> None:
+def _checked_family(problem: Problem) -> Family:
     if not isinstance(problem, Problem):
         hint = f" Create one with {problem.__name__}()." if isinstance(problem, type) else ""
         hint = " A PDE is solved with `sddenet solve` or sd.solve." if isinstance(problem, Statement) else hint
@@ -47,7 +49,10 @@ def _check_statement(problem: Problem) -> None:
     for name in "horizon", "steps":
         if not hasattr(problem, name):
             raise ValueError(f"{own_name} has no `{name}`. Give it `horizon` and `steps`, which set the grid.")
+    family = Family(problem)
     for name in filter(vars(Problem).__contains__, Problem._methods):
+        if name == "solution" and family.size:  # which may be a property that needs their values
+            continue
         member = getattr(problem, name)
         if not callable(member) and member is not getattr(Problem, name):
             raise TypeError(
@@ -56,14 +61,14 @@ def _check_statement(problem: Problem) -> None:
             )
     if not isinstance(problem.maximize, bool | np.bool_):
         raise TypeError(f"maximize must be True or False, not {problem.maximize!r}.")
+    return family
 
 
 class Model:
     """Everything that the engine needs to know about a problem. Building one compiles nothing."""
 
     def __init__(self, problem: Problem) -> None:
-        _check_statement(problem)
-        self.family = Family(problem)
+        self.family = _checked_family(problem)
         self.problem, self.name, self.members = problem, type(problem).__name__, read_members(problem)
         self.horizon = checks.number("horizon", problem.horizon, 0, strict=True)
         self.steps = checks.whole("steps", problem.steps, 1, LONGEST_RUN if self.stationary else limits.STEPS)
@@ -321,6 +326,19 @@ class Model:
             self._recorder.verify(self._trials())
             self._rules[key] = rule, Graph([control], "The policy")  # the rule keeps the ids alive
         return self._rules[key][1]
+
+    @cached_property
+    def solution(self) -> Rule | None:
+        """The problem's known policy, unless that was worked out for parameters that do not vary."""
+        if not self.family.drawn:
+            return cast("Rule | None", self.problem.solution)
+        try:
+            if (solution := self.problem.solution) is not None:
+                self.rule(solution)
+            return cast("Rule | None", solution)
+        except (TypeError, ValueError) as error:
+            log.info("No gap is reported, as `solution` fails on the sd.Random parameters. %s", error)
+            return None
 
     def _check_rule(self, control: Node) -> None:
         if any(parameter not in self.family.names for parameter in parameters_in([control])):

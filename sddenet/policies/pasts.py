@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -86,7 +86,16 @@ class Pasts:
     `given` is the control of the first call, which is before time 0 whenever a control's past is read.
     """
 
-    def __init__(self, registers: Registers, needs: Sequence[Need], h: float, x: Any, given: Any) -> None:
+    def __init__(
+        self,
+        registers: Registers,
+        needs: Sequence[Need],
+        h: float,
+        x: Any,
+        given: Any,
+        parameter: Callable[[Node], Any],
+    ) -> None:
+        self.parameter = parameter
         self.registers, self.needs, self.h, self.x, self.given = registers, needs, h, x, given
         self._windows: list[Window] = []
         self._moments: dict[tuple[Node | None, int], Moment] = {}
@@ -109,6 +118,8 @@ class Pasts:
             return lift(self._term(node.detail, moment)).node
         if node.op == "constant":
             return lift(self.registers.by_step(node.detail, moment.first)).node
+        if node.op == "parameter":
+            return lift(self.parameter(node)).node
         if node.op == "input":
             return lift(moment.control).node
         return replace(node, args=tuple(moment.found[arg] for arg in node.args))

@@ -261,12 +261,18 @@ def _unweighted(
     return Policy(
         network, *grid, past, terms, windowed or read, 0 * clock if model.stationary else clock, inputs, outputs,
         problem=model.problem if terms is None or model.bounds else None,
-        stationary=model.stationary, sensed=model.members.sensor_noise is not None, known=known, **_kind_of_control(model),
+        stationary=model.stationary, sensed=model.members.sensor_noise is not None, known=known,
+        **_kind_of_control(model),
     )  # fmt: skip
 
 
-def new_policy(model: Model, network: Network, random_history: bool, rng: np.random.Generator) -> Policy:
-    """A policy with Glorot weights and zero biases, which reads raw inputs and maps its outputs on a scale of one."""
+def new_policy(
+    model: Model, network: Network, random_history: bool, rng: np.random.Generator, knowing: bool = True
+) -> Policy:
+    """A policy with Glorot weights and zero biases, which reads raw inputs and maps its outputs on a scale of one.
+
+    Unless it is `knowing`, it is not told the known parameters.
+    """
     if model.stationary and network.inputs == "noise":
         raise ValueError(f"An open loop is a plan in time, and {model.name} is `stationary`. Use other `inputs`.")
     own_terms = network.inputs == "observed" and model.observe is None
@@ -276,7 +282,7 @@ def new_policy(model: Model, network: Network, random_history: bool, rng: np.ran
     standard_time = (np.maximum(k, 0) / model.steps - 0.5) * 12**0.5 + np.minimum(k, 0) / max(warm, 1)
     low, high = (model.low, model.high) if network.bounds is None else np.clip([model.low, model.high], *network.bounds)
     outputs = OutputMap.within(low, high, network.output)
-    known = tuple(Known.of(model.family.names[parameter], parameter) for parameter in model.family.known)
+    known = tuple(Known.of(model.family.names[parameter], parameter) for parameter in model.family.known if knowing)
     clock = k * model.h if network.plain else standard_time
     policy = _unweighted(model, network, terms, windowed, clock, outputs, known)
     layout = policy.layout

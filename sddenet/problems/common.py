@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import itertools
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -12,6 +13,8 @@ import numpy as np
 from sddenet.model.problem import Problem
 from sddenet.support import checks
 from sddenet.support.checks import Array
+from sddenet.tracing.array import Traced
+from sddenet.tracing.parameters import on_samples
 from sddenet.tracing.terms import FOREVER, Term
 
 
@@ -36,7 +39,7 @@ class Benchmark(Problem):
         checks.number("horizon", self.horizon, 0, strict=True)
         self.steps = checks.whole("steps", self.steps)
         for name in names:
-            checks.number(name, getattr(self, name))
+            check_range(name, getattr(self, name))
 
     def step_of(self, t: float) -> int:
         return round(t / self.horizon * self.steps)
@@ -56,6 +59,13 @@ class Benchmark(Problem):
         known = history.shape[1] - 1
         memory = Term("x", "memory", known if finite else FOREVER, decay)
         return np.asarray(memory.memory_weights(self.horizon / self.steps, known)[::-1] @ history)
+
+
+def check_range(name: str, value: Any, low: float = -math.inf, high: float = math.inf, *, strict: bool = False) -> None:
+    """A number, or each draw of one that varies."""
+    draws = on_samples(value.node) if isinstance(value, Traced) and not value.shape else None
+    for one in [value] if draws is None else [draws.min(), draws.max()]:
+        checks.number(name, one, low, high, strict=strict)
 
 
 def at(coefficient: Any, t: float) -> Any:

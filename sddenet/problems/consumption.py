@@ -10,10 +10,9 @@ from typing import Any, cast
 import numpy as np
 
 from sddenet.model.problem import thread_safe
-from sddenet.support import checks
 from sddenet.support.checks import Array
 
-from .common import Benchmark, OneDelay, at, geometric_history
+from .common import Benchmark, OneDelay, at, check_range, geometric_history
 
 
 @dataclass
@@ -48,18 +47,18 @@ class Consumption(Benchmark):
 
     def __post_init__(self) -> None:
         self.check_numbers("delay", "lam", "beta", "a", *(["terminal_beta"] * (self.terminal_beta is not None)))
-        checks.number("gamma", self.gamma, 0, 1, strict=True)
-        checks.number("eta", self.eta, 0, strict=True)
+        check_range("gamma", self.gamma, 0, 1, strict=True)
+        check_range("eta", self.eta, 0, strict=True)
         for name in "mu", "sigma":
-            checks.number(name, at(getattr(self, name), 0.0))
+            check_range(name, at(getattr(self, name), 0.0))
 
     @property
-    def d(self) -> float:
-        return self.a * math.exp(self.lam * self.delay)
+    def d(self) -> Any:
+        return self.a * np.exp(self.lam * self.delay)
 
     @property
-    def final_discount(self) -> float:
-        return math.exp(-(self.beta if self.terminal_beta is None else self.terminal_beta) * self.horizon)
+    def final_discount(self) -> Any:
+        return np.exp(-(self.beta if self.terminal_beta is None else self.terminal_beta) * self.horizon)
 
     @thread_safe
     def history(self, t: Array, rng: np.random.Generator, paths: int) -> Array:
@@ -72,7 +71,7 @@ class Consumption(Benchmark):
         return x + self.d * self.memory(x)
 
     def utility(self, amount: Any) -> Any:
-        return np.maximum(amount, 0.0) ** float(self.gamma) / self.gamma
+        return np.maximum(amount, 0.0) ** self.gamma / self.gamma
 
     def drift(self, t: float, x: Any, u: Any) -> Any:
         delayed = self.d * (self.d + self.lam) * self.memory(x) + self.a * x.lag(self.delay)
@@ -82,7 +81,7 @@ class Consumption(Benchmark):
         return at(self.sigma, t) * self.wealth(x)
 
     def running(self, t: float, x: Any, u: Any) -> Any:
-        return self.eta * math.exp(-self.beta * t) * self.utility(u)
+        return self.eta * np.exp(-self.beta * t) * self.utility(u)
 
     def terminal(self, x: Any) -> Any:
         return self.final_discount * self.utility(self.wealth(x))

@@ -12,6 +12,7 @@ import numpy as np
 from sddenet.model.problem import thread_safe
 from sddenet.support import checks, limits
 from sddenet.support.checks import Array
+from sddenet.tracing.array import Traced
 from sddenet.tracing.terms import Term
 
 from .common import Benchmark, OneDelay, at
@@ -80,16 +81,16 @@ class LinearQuadratic(Benchmark):
         weight = np.eye(n) / (10 * n)
         return {"A1": a1, "A3": a3, "B": 2 * m3, "sigma": m4, "Q": weight, "G": weight}
 
-    def matrix(self, name: str, t: float = 0.0) -> Array:
+    def matrix(self, name: str, t: float = 0.0) -> Any:
         """A coefficient at time t. "D" is exp(lam delay) A3."""
         if name == "D":
-            return math.exp(self.lam * self.delay) * self.matrix("A3")
+            return np.exp(self.lam * self.delay) * self.matrix("A3")
         given, size = at(getattr(self, name), t), self.control_dim if name == "R" else self.dim
         if given is not None:
-            value = checks.real_array(name, given)
+            value = given if isinstance(given, Traced) else checks.real_array(name, given)
             return value * np.eye(size) if value.ndim == 0 else value
         if name == "A2":
-            return np.asarray((self.lam * np.eye(size) + self.matrix("A1", t) + self.matrix("D")) @ self.matrix("D"))
+            return (self.lam * np.eye(size) + self.matrix("A1", t) + self.matrix("D")) @ self.matrix("D")
         return np.eye(size) / (10 * self.dim) if name == "R" else self._drawn[name]
 
     @thread_safe

@@ -9,10 +9,9 @@ from typing import Any
 import numpy as np
 
 from sddenet.model.problem import thread_safe
-from sddenet.support import checks
 from sddenet.support.checks import Array
 
-from .common import Benchmark, geometric_history
+from .common import Benchmark, check_range, geometric_history
 
 RUIN = 1e-12  # a smaller amount has this one's utility, which leaves a ruined path to the penalty
 
@@ -44,13 +43,15 @@ class Portfolio(Benchmark):
 
     def __post_init__(self) -> None:
         self.check_numbers("mu1", "r", "sigma")
-        checks.number("lam", self.lam, 0, strict=True)
-        checks.number("beta", self.beta, 0, strict=True)
-        checks.number("mu2", self.mu2, -((self.r + self.lam) ** 2) / 4)
+        check_range("lam", self.lam, 0, strict=True)
+        check_range("beta", self.beta, 0, strict=True)
+        self.check_numbers("mu2")
+        if self.mu2 < (least := -((self.r + self.lam) ** 2) / 4):
+            raise ValueError(f"mu2 must be at least -(r + lam)² / 4 = {least}, not {self.mu2}.")
 
     @property
-    def eta(self) -> float:
-        return (math.sqrt((self.r + self.lam) ** 2 + 4 * self.mu2) - (self.r + self.lam)) / 2
+    def eta(self) -> Any:
+        return (np.sqrt((self.r + self.lam) ** 2 + 4 * self.mu2) - (self.r + self.lam)) / 2
 
     @thread_safe
     def history(self, t: Array, rng: np.random.Generator, paths: int) -> Array:
@@ -66,11 +67,11 @@ class Portfolio(Benchmark):
         return self.sigma * u[1] * x
 
     def running(self, t: float, x: Any, u: Any) -> Any:
-        return math.exp(-self.beta * t) * np.log(np.maximum(u[0] * x, RUIN))
+        return np.exp(-self.beta * t) * np.log(np.maximum(u[0] * x, RUIN))
 
     def terminal(self, x: Any) -> Any:
         wealth = x + self.eta * self.memory(x)
-        return math.exp(-self.beta * self.horizon) / self.beta * np.log(np.maximum(wealth, RUIN))
+        return np.exp(-self.beta * self.horizon) / self.beta * np.log(np.maximum(wealth, RUIN))
 
     def constraint(self, t: float, x: Any) -> Any:
         return x

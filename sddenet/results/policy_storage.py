@@ -8,6 +8,7 @@ import h5py
 import numpy as np
 
 from sddenet.model.control_sets import set_from
+from sddenet.policies.known import Known
 from sddenet.policies.networks import MLP, NETWORKS, network_from
 from sddenet.policies.policy import Policy
 from sddenet.policies.scaling import OutputMap, Standardiser
@@ -33,12 +34,22 @@ def write_policy(group: h5py.Group, policy: Policy) -> None:
     hdf5.put_attributes(group, {name: True for name in _POLICY_FLAGS if getattr(policy, name)})
     if policy.control_set:
         hdf5.put_json(group, "control_set", [part.settings() for part in policy.control_set])
+    for index, known in enumerate(policy.known):
+        own = group.create_group(f"known/{index}")
+        hdf5.put_json(own, "facts", {name: getattr(known, name) for name in ("name", "shape", "centre", "deviation")})
+        hdf5.put_array(own, "range", np.reshape([known.low, known.high], (2, -1)), "end", "component")
     for name, matrix in policy.weights.items():
         hdf5.put_array(group, f"weights/{name}", matrix, "output", "input")
     if policy.terms is not None:
         terms = group.create_group("terms")
         for index, term in enumerate(policy.terms):
             write_term(terms.create_group(str(index)), term)
+
+
+def _read_known(group: h5py.Group) -> Known:
+    facts = hdf5.get_json(group, "facts")
+    low, high = group["range"][()].reshape(2, *facts["shape"])
+    return Known(str(facts["name"]), low, high, float(facts["centre"]), float(facts["deviation"]))
 
 
 def read_policy(group: h5py.Group, kinds: dict[str, Any] = NETWORKS) -> Policy:
@@ -50,11 +61,12 @@ def read_policy(group: h5py.Group, kinds: dict[str, Any] = NETWORKS) -> Policy:
     network, weights = network_from(hdf5.get_json(group, "network"), kinds), hdf5.get_arrays(group["weights"])
     inputs = Standardiser(arrays["centre"], arrays["spread"])
     outputs = OutputMap(**{name: arrays[name] for name in _CONTROL_ARRAYS})
+    known = tuple(_read_known(group[f"known/{i}"]) for i in range(len(group.get("known", ()))))
     flags: dict[str, Any] = {name: bool(facts.get(name)) for name in _POLICY_FLAGS}
     policy = Policy(
         network=network, terms=terms, weights=weights, inputs=inputs, outputs=outputs, clock=arrays["clock"],
         past_controls=arrays["past_controls"], **{name: facts[name] for name in _POLICY_SIZES},
-        control_set=parts, **flags,
+        control_set=parts, known=known, **flags,
     )  # fmt: skip
     # Kernels trust these sizes, so a file's word is not taken for them.
     fits = all(arrays[name].shape[-1] == policy.control_dim for name in ("past_controls", *_CONTROL_ARRAYS))
@@ -62,7 +74,7 @@ def read_policy(group: h5py.Group, kinds: dict[str, Any] = NETWORKS) -> Policy:
     fits &= all(weights[matrix.name].shape == (matrix.rows, matrix.cols) for matrix in policy.layout.matrices)
     fits &= not parts or sum(part.size for part in parts) == policy.control_dim
     fits &= not any(term.reads_control for term in terms or [])
-    if not (fits and policy.warm >= 0 and 0 <= policy.windowed <= len(inputs)):
+    if not (fits and policy.warm >= 0 and 0 <= policy.windowed <= policy.reading_size):
         raise ValueError("the policy's arrays do not fit together")
     return policy
 

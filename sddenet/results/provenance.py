@@ -17,6 +17,7 @@ from sddenet.engine import cache
 from sddenet.model.parameters import constructor_arguments, parameters
 from sddenet.model.pde import PDE, Equation
 from sddenet.model.problem import Statement
+from sddenet.model.random import Random
 from sddenet.model.sampling import Sampler, generator
 from sddenet.model.traced import Model
 from sddenet.problems import BUILT_IN
@@ -27,12 +28,15 @@ from .reach import data_read
 
 UNSAVED = "<not stored>"
 DRAWN_PATHS, DRAWN_VALUES = 4096, 2**17  # the most of each that a fingerprint draws
+SAMPLES = 16  # of a Random parameter's draws
 _DATA = " or its data"
 _TYPED = "_typed_values"
 
 
 def plain(value: Any) -> Any:
     """A parameter as JSON. Large arrays and other objects are only named; the fingerprint covers their effect."""
+    if isinstance(value, Random):
+        return f"{UNSAVED} {value!r}"
     if isinstance(value, np.ndarray | np.generic):
         return plain(value.tolist()) if value.size <= 40_000 else f"{UNSAVED} array of shape {value.shape}"
     if isinstance(value, list | tuple):
@@ -103,6 +107,8 @@ def _graph_digest(graph: Graph, dtype: type) -> str:
     for node in graph.nodes:
         term = node.detail
         detail = [term.signal, term.steps, term.decay, term.quadrature, term.weights] if node.op == "term" else [term]
+        if node.op == "parameter":
+            detail = [term.shape, getattr(term, "known", None), term.samples[:SAMPLES]]
         if node.op == "term" and not term.plain:
             inner = (part and _graph_digest(Graph([part.output]), dtype) for part in (term.delay, term.source))
             detail += [np.array(term.short), *inner]
@@ -151,6 +157,8 @@ def _fingerprints(model: Model, dtype: type = np.float32) -> dict[str, str]:
         "noise": _digest(draws.noise, dtype=dtype),
         "grid, bounds, sign or penalty": _digest(*grid, dtype=dtype),
         **_data_digests(model, dtype),
+        **({"population": _digest(model.population, model.common)} if model.population > 1 else {}),
+        **({"Random parameters": _digest(draws.parameters, dtype=dtype)} if model.family.drawn else {}),
     }
 
 
@@ -170,7 +178,7 @@ def _behaviour(problem: Any) -> Iterator[Any]:
     else:
         model = Model(problem)
         yield _fingerprints(model, np.float64), model.state_names, model.control_names
-        yield problem.solution and _graph_digest(model.rule(problem.solution), np.float64)
+        yield model.solution and _graph_digest(model.rule(model.solution), np.float64)
 
 
 def behave_alike(first: Any, second: Any) -> bool:

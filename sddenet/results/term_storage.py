@@ -73,6 +73,7 @@ _FITS: dict[str, Callable[..., bool]] = {
     "join": lambda node, *parts: sum(parts) == node.size,
     "sum": _pairs_fit,
     "matmul": _product_fits,
+    "mean": lambda node, each: each == node.size,
     "largest": lambda node, whole: whole % node.size == 0,
     "interp": lambda node, x, knots, values: x == node.size and knots == values,
 }

@@ -96,7 +96,7 @@ def _function(node: Node) -> Callable[..., Array]:
     if node.op == "join":
         return _joined
     if node.op == "mean":  # all the paths are one population
-        return functools.partial(np.mean, axis=0, keepdims=True)
+        return lambda values: values.mean(axis=0, keepdims=True)
     if node.op == "sum" and np.array_equal(node.detail[0], np.arange(node.size)):
         return lambda values: values.take(node.detail[1], axis=1)
     if node.op == "matmul" and node.args[0].op == "constant" and node.detail[2] == 1:

@@ -48,5 +48,5 @@ def test_entropic_risk_beyond_the_sample_has_no_error_bar(aversion, least_shown,
     ],
 )
 def test_only_a_heavy_tail_withholds(draw, withheld):
-    errors = [reported(draw(np.random.default_rng(seed)), False)[1] for seed in range(10)]
+    errors = [reported(draw(np.random.default_rng(seed)))[1] for seed in range(10)]
     assert np.isfinite(errors).tolist() == [not withheld] * 10

@@ -266,7 +266,7 @@ def interpreted(expression):
         for out, backward in (values, False), (seed, True):
             buffers = point, gradient, out, np.full(code.work, np.nan), table, fixed, indices
             with np.errstate(all="ignore"):
-                namespace["traced"](*map(Rows, buffers), None, None, 0, backward, False)
+                namespace["traced"](*map(Rows, buffers), None, None, 0, backward, False, 0)
         return values, gradient
 
     return run

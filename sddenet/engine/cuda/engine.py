@@ -187,7 +187,7 @@ class CudaEngine(Engine):
 
     def _rows(self, count: int, rows: slice) -> Array:
         part = self._buffer("paths", self._tiles, self.block.paths_size, self.width)[:, rows].transpose(0, 2, 1)
-        return self.to_host(part.reshape(self._tiles * self.width, -1)[:count])
+        return self.to_host(part.reshape(self._tiles * self.width, part.shape[2])[:count])
 
     def _inputs(self, count: int) -> Array:
         first, observed = self.plan.frame.inputs, self.plan.sizes.observed

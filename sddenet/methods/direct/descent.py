@@ -34,6 +34,7 @@ from .settings import Settings
 from .smoothing import Smoother, Softness
 from .starts import Start, first_policy, footing, opened
 from .state import DescentState
+from .thinning import first_batch
 from .trimming import trimmed
 from .validation import Round, Validation
 from .workshop import Workshop
@@ -132,8 +133,10 @@ class Descent:
     def _new_stepper(self, policy: Policy, iteration: int) -> Stepper:
         """For the round of that iteration. The paper has textbook Adam, and independent paths."""
         settings, context, paper = self.settings, self.context, self.settings.preset is not None
-        batch = math.ceil(settings.batch_size * self._batch_factor(self.schedule.round_at(iteration)))
         sampler = Sampler(self.model, settings.seed, "train", self.dtype, paired=not paper, even=self.state.even)
+        batch = math.ceil(
+            first_batch(settings.batch_size, sampler) * self._batch_factor(self.schedule.round_at(iteration))
+        )
         new_optimiser = textbook_adam if paper else self._optimiser(iteration).new
         return Stepper(
             self.smoother.smoothed(self.model, self.softness), sampler, policy, context.device, batch, new_optimiser,

@@ -44,14 +44,14 @@ def _samples(scorer: Scorer, policies: dict[str, Policy | Rule], objective: Arra
     return samples
 
 
-def _curve_reference(descent: Descent) -> float | None:
+def _curve_reference(descent: Descent, solution: Rule) -> float | None:
     """The known solution on the validation paths, with its penalty, as a level for the training curve."""
     model, curve = descent.model, descent.validation.curve
     own = descent.settings.preset is None
     sampler = Sampler(model, descent.settings.seed, "validation", "float64", paired=own, even=own)
     scorer = Scorer(model, sampler, curve.paths, curve.device.host, curve.risk, poll=curve.poll)
     with contextlib.suppress(DivergenceError):
-        return model.sign * float(scorer.losses(scorer.scores(model.problem.solution)).mean())
+        return model.sign * float(scorer.losses(scorer.scores(solution)).mean())
     return None
 
 
@@ -71,8 +71,8 @@ def _cheapened(
 def add_evidence(result: Result, descent: Descent, model: Model) -> tuple[Scorer, Scores]:
     """Returns the test's scorer, and the policy's scores on it. `model` is the one to test on."""
     settings, context, policy = descent.settings, descent.context, for_length(model, as_policy(model, result.policy))
-    sampler = Sampler(model, settings.seed, "test", "float64")
-    paths, solution = settings.test_paths or default_paths(model), model.problem.solution
+    sampler = Sampler(model, settings.seed, "test", "float64", paired=model.population > 1)
+    paths, solution = settings.test_paths or default_paths(model), model.solution
     exact = Scorer(model, sampler, paths, context.device.host, settings.risk, context.ranks, context.poll)
     constant = constant_policy(model, descent.state.constant)
     policies = [policy, constant, *([] if solution is None else [solution])]
@@ -94,7 +94,7 @@ def add_evidence(result: Result, descent: Descent, model: Model) -> tuple[Scorer
         result.test = control.sharpened(scorer, result.test, scores, reference)
         result.constant = control.compared(scorer, scorer.compare(scores, held), held)
     shown = {"": policy}
-    if reference is not None:
-        shown["reference_"], result.curve_reference = solution, _curve_reference(descent)
+    if solution is not None and reference is not None:
+        shown["reference_"], result.curve_reference = solution, _curve_reference(descent, solution)
     result.samples = _samples(exact, shown, scores.objective)
     return scorer, scores

@@ -26,6 +26,7 @@ from .descent import Descent
 from .resampling import independent_paths
 from .stages import Stages
 from .tailoring import judged_on
+from .thinning import thinned
 
 WATCHED_PATHS = 2048
 EVIDENCE = 1.0  # standard errors of the held-out gain. More would often throw a real gain away with few data
@@ -46,6 +47,7 @@ def holdout_model(problem: Any, model: Model) -> Model:
     other = Model(problem)
     facts = {"horizon": "horizon", "steps": "steps", "state_dim": "n", "control_dim": "m", "noise_dim": "noises"}
     facts |= {"maximize": "sign", "stationary": "stationary", "penalty or chance": "finds_penalty"}
+    facts |= {"population": "population"}
     if changed := [name for name, fact in facts.items() if getattr(model, fact) != getattr(other, fact)]:
         raise ValueError(
             f"The holdout differs from the problem in its {' and '.join(changed)}. Give it only other data."
@@ -106,7 +108,7 @@ class Holdout:
         return np.append(self.model.sign * np.array(self.state.losses), [math.nan] * missing)
 
     def _like(self, trained: Model) -> Model:
-        model = self.model.over(trained.steps) if self.model.stationary else self.model
+        model = thinned(self.model.over(trained.steps) if self.model.stationary else self.model, trained.population)
         return model.priced(trained.penalty) if model.finds_penalty and trained.penalty else model
 
     def _scorer(self, model: Model, purpose: str, dtype: str, paths: int) -> Scorer:
@@ -151,7 +153,7 @@ class Holdout:
         no_gain, held = False, held_at(kept, descent.state.constant)
         if not kept.network.plain:
             with np.errstate(all="ignore"):
-                gain, error = mean_and_error(self._losses(held) - self._losses(kept))
+                gain, error = mean_and_error(self._losses(held) - self._losses(kept), descent.model.population)
             no_gain = gain <= EVIDENCE * error * self._widening(judged_on(descent.model), WATCHED_PATHS)
         if no_gain or state.kept_at < descent.state.iteration:
             descent.state.levelled_off, descent.state.held = True, False

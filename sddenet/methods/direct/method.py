@@ -69,7 +69,7 @@ class GlobalMethod(Method[Result]):
             self.first.resolved(self.model, own_terms=True, random_history=True)
         self.finer = with_half_step(self.model) if self.settings["half_step"] else None
         described = provenance.describe(self.model)
-        cover(self.model, self.first, self.problem.solution)
+        cover(self.model, self.first, self.model.solution)
         self.origin = read_start(self.model, self.given)
         self._describe_holdout(described)
         return described

@@ -186,7 +186,7 @@ class Pricing:
         if after.excess == math.inf:
             return policy, replace(state, legs=moved.legs)
         if max(state.excess, after.excess) < SLACK and state.legs:
-            gain, error = mean_and_error(self.measure(policy).costs - after.costs, self.scorer.sampler.paired)
+            gain, error = mean_and_error(self.measure(policy).costs - after.costs, self.scorer.sampler.bundle)
             if gain <= 2 * error:  # the constraint costs nothing
                 return policy, replace(state, done=True)
         return trained, self._noted(trained, moved, after.excess)

@@ -73,7 +73,9 @@ class Scouts:
         self.features, self.observed = join([standardise(observation_of(model, fresh)), curves]), len(standardise)
         self.model = variant(model, observe=Graph([self.features.node]))
         outputs = replace(OutputMap.clipping(low, high), offset=centre, scale=reach)
-        self.blank = replace(new_policy(self.model, MLP((), 0.0), False, workshop.rng()), outputs=outputs)
+        self.blank = replace(
+            new_policy(self.model, MLP((), 0.0), False, workshop.rng(), knowing=False), outputs=outputs
+        )
         self.blank = replace(self.blank, clock=0 * self.blank.clock)
         self.engine = CpuEngine(
             make_plan(self.model, self.blank, "float64"), workshop.device, CANDIDATES * PATHS, False

@@ -189,7 +189,7 @@ class Search:
         )
         with np.errstate(all="ignore"):
             rises = scouts.losses(blends) - np.repeat(ends[fair], 3, axis=0)
-            return any(rise - 3 * error > RIDGE * gain for rise, error in (mean_and_error(one, False) for one in rises))
+            return any(rise - 3 * error > RIDGE * gain for rise, error in (mean_and_error(one) for one in rises))
 
     def _all_but_keeps(self, policy: Policy) -> bool:
         """To the constraint."""

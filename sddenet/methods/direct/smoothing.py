@@ -77,7 +77,12 @@ class Smoother:
         sampled = np.unique(np.linspace(0, steps - 1, MEASURED_STEPS).astype(int))
         with np.errstate(all="ignore"):
             return [
-                np.stack([values_on_paths(node, k, partial(leaves, k)) for k in ([steps] if last else sampled)])
+                np.stack(
+                    [
+                        values_on_paths(node, k, partial(leaves, k), pilot.model.population)
+                        for k in ([steps] if last else sampled)
+                    ]
+                )
                 for node, last in zip(nodes, final, strict=True)
             ]
 

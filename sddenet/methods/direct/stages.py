@@ -1,4 +1,4 @@
-"""Descents in a row, for problems that leave something to be found: a long enough window, or a penalty.
+"""Descents in a row, for problems that leave something to be found: a long enough window, enough members, or a penalty.
 
 Any other problem has one descent, on its own model.
 """
@@ -23,6 +23,7 @@ from .descent import Descent
 from .pricing import PriceState, Pricing, first_penalty
 from .settings import Settings
 from .starts import Start
+from .thinning import FIRST_MEMBERS, GROWTH, members_from, misleads, thinned
 
 RESTARTS = 3
 # Of the objective: a window that errs by less does not mislead the policy. It is cheaper to lengthen it early.
@@ -34,6 +35,8 @@ HOPELESS = 30.0  # with breaches this many times their target, training starts a
 FOUND = "Training found a penalty of {:.3g}, which the figures above leave out."
 LENGTHENED = "The problem takes longer than its horizon to settle, so training ran on {:,} steps at a time."
 SHORT_WINDOW = "The horizon is too short for the problem to settle, which may bias the policy. Give it more `steps`."
+THINNED = "Training ran on populations of {:,}."
+TOO_FEW = "Training ran on populations of {:,}, which behave unlike the problem's own. Leave out `iterations`."
 UNMET = (
     "No penalty made the policy keep to the constraint{}. Check that it can be met, "
     "or give a rule that meets it as `start`."
@@ -48,6 +51,8 @@ class StageState:
     restarts: int = 0
     previewed: bool = False  # whether the window was checked after this descent's rough rounds
     settled: bool | None = None  # whether the window is long enough, once that has been checked for the last time
+    members: int = 0  # of the descent's populations, if those are smaller than the problem's
+    enough: bool | None = None  # whether they are, once that has been checked
 
 
 class Stages:
@@ -63,7 +68,7 @@ class Stages:
         self.probe = Probe(settings.seed, context.device, poll=context.poll)
 
     def _model(self, state: StageState) -> Model:
-        model = self.model.over(state.steps) if self.model.stationary else self.model
+        model = thinned(self.model.over(state.steps) if self.model.stationary else self.model, state.members)
         return model.priced(state.penalty) if model.finds_penalty else model
 
     def _begin(self, state: StageState, first: Network | Policy, origin: Start) -> None:
@@ -73,12 +78,13 @@ class Stages:
         self.price = PriceState(state.penalty) if self.model.finds_penalty else None
 
     def start(self, first: Network | Policy) -> None:
-        model, penalty = self.model, self.model.penalty
+        members = members_from(self.model, FIRST_MEMBERS) % self.model.population
+        model, penalty = thinned(self.model, members), self.model.penalty
         steps = first_steps(model) if model.stationary else model.steps
         if model.finds_penalty:
             pilot = Pilot(model.over(steps), self.settings.seed, self.settings.risk, self.context.poll)
             penalty = self.context.ranks.on_first(lambda: first_penalty(pilot))
-        self._begin(StageState(steps, penalty, isinstance(first, Policy)), first, self.origin)
+        self._begin(StageState(steps, penalty, isinstance(first, Policy), members=members), first, self.origin)
 
     def checkpoint(self) -> dict[str, Any]:
         return self.descent.checkpoint() | {"stage": vars(self.state), "price": self.price and vars(self.price)}
@@ -95,14 +101,21 @@ class Stages:
         return self.model.stationary and self.state.settled is None
 
     @property
+    def _checks_members(self) -> bool:
+        return self.state.members > 0 and self.state.enough is None
+
+    @property
     def done(self) -> bool:
-        return self.descent.state.done and not self._checks_window and (self.price is None or self.price.done)
+        checking = self._checks_window or self._checks_members
+        return self.descent.state.done and not checking and (self.price is None or self.price.done)
 
     @property
     def label(self) -> str | None:
         """What is being done between descents."""
         if self.done or not self.descent.state.done:
             return None
+        if self._checks_members:
+            return "checking the population"
         return "checking the window" if self._checks_window else "finding the penalty"
 
     def advance(self) -> bool:
@@ -111,6 +124,8 @@ class Stages:
             self._preview_window()
         elif not self.descent.state.done:
             return self.descent.advance()
+        elif self._checks_members:
+            self._check_members()
         elif self._checks_window:
             self._check_window()
         elif self.price is not None:
@@ -125,6 +140,19 @@ class Stages:
         state, best = self.state, self.descent.state.best
         changed = replace(state, restarts=state.restarts + 1, previewed=False, **changes)
         self._begin(changed, best if state.goes_on else best.network, self.origin)
+
+    def _check_members(self) -> None:
+        state, context, best = self.state, self.context, self.descent.state.best
+        whole = self._model(replace(state, members=0))
+        if not context.ranks.on_first(
+            lambda: misleads(whole, state.members, best, self.settings, context.device.host, context.poll)
+        ):
+            self.state = replace(state, enough=True)
+        elif self.settings.schedule.iterations is None:
+            more = members_from(self.model, GROWTH * state.members) % self.model.population
+            self._begin(replace(state, members=more), best if state.goes_on else best.network, self.origin)
+        else:
+            self.state = replace(state, enough=False)
 
     def _window(self, policy: Policy, precision: float) -> Window:
         model, steps = self.descent.model, self.state.steps
@@ -182,6 +210,9 @@ class Stages:
     def conclude(self, result: Result) -> None:
         """Add what was found to a tested result."""
         chance = self.model.members.chance
+        if self.state.members:
+            result.levelled_off = result.levelled_off if self.state.enough else None
+            result.notes.append((TOO_FEW if self.state.enough is False else THINNED).format(self.state.members))
         if self.state.settled is False:
             result.levelled_off = None
             result.notes.append(SHORT_WINDOW)

@@ -66,12 +66,17 @@ class _Writer:
 
     def metadata(self) -> Mapping[str, Any]:
         policy = self.automaton.policy
-        return {
-            "history_steps": self.automaton.history_steps,
-            "memory_size": self.memory_size,
-            "time_step": policy.horizon / policy.steps,
-            "steps": self.automaton.steps,
-        }
+        ranges = {known.name: [float(known.low.min()), float(known.high.max())] for known in policy.known}
+        return (
+            {
+                "history_steps": self.automaton.history_steps,
+                "memory_size": self.memory_size,
+                "time_step": policy.horizon / policy.steps,
+                "steps": self.automaton.steps,
+            }
+            | ({"parameters": ranges} if ranges else {})
+            | ({"one_population": True} if self.automaton.pools else {})
+        )
 
 
 def onnx_model(automaton: Automaton) -> ModelProto:

@@ -80,6 +80,13 @@ class Translation:
         )
         return product.reshape(-1, node.size)
 
+    def _pick(self, node: Node) -> Tensor:
+        return self._on_paths(node.args[0]).apply("GatherElements", self._on_paths(node.args[1]).as_index(), axis=1)
+
+    def _mean(self, node: Node) -> Tensor:
+        """All the paths are one population."""
+        return self._value(node.args[0]).apply("ReduceMean", axes=[0]).apply("Expand", self._column)
+
     def _largest(self, node: Node) -> Tensor:
         """ReduceMax may pass over a NaN."""
         runs = self._value(node.args[0]).reshape(-1, node.size, node.args[0].size // node.size)
@@ -110,6 +117,8 @@ RULES: dict[str, Callable[[Translation, Node], Tensor]] = {  # for the operation
     "join": Translation._join,
     "sum": Translation._sum,
     "matmul": Translation._matmul,
+    "pick": Translation._pick,
+    "mean": Translation._mean,
     "largest": Translation._largest,
     "interp": Translation._interp,
 }
