@@ -58,7 +58,7 @@ def test_every_elementwise_operation(name):
 
 def test_every_other_operation_has_a_rule():
     described = set(re.findall(r"^ {4}(\w+) {2,}", Node.__doc__, re.MULTILINE))
-    assert described - {"constant", "input", "term", "lookup"} == set(RULES)
+    assert described - {"constant", "input", "term", "lookup", "parameter", "dense"} == set(RULES)
 
 
 MATRIX = np.arange(8.0).reshape(2, 4) / 7

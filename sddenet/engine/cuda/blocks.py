@@ -57,9 +57,7 @@ def choose_block(plan: Plan, paths: int, training: bool, limits: Limits) -> Bloc
     scratch, paths_size = _fours(frame + frame_size + layout.RESULT_ROWS), _fours(plan.paths_size)
     room, streamed = limits.shared // size, sizes.weight_count * size > CACHED
     width = WIDE
-    if (
-        training and paths <= 8 * limits.processors and not plan.in_phases
-    ):  # each block fetches all the weights, so large ones are shared more
+    if training and paths <= 8 * limits.processors:  # each block fetches all the weights, so large ones are shared more
         width = 1 if paths <= 2 * limits.processors and not streamed else 4
     while width > limits.threads or scratch <= room < scratch * width:
         width //= 2
