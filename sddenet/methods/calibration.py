@@ -67,6 +67,8 @@ def initialise_scaling(pilot: Pilot, policy: Policy, control: Array, scales: Arr
 def _with_inputs(policy: Policy, inputs: Standardiser) -> Policy:
     """The same function of the observation, through another standardiser."""
     layout, before, changed = policy.layout, policy.inputs, policy.with_weights(policy.flat_weights())
+    if policy.network.family == "composed":  # nothing says which of its columns read what, so it keeps its own
+        return changed
     shift, factor = before(inputs.centre), before.inverse_scale / inputs.inverse_scale
     # For each row of the frame up to the clock's, which observed value it holds, or -1.
     window = np.arange(layout.cell.window) % max(policy.windowed, 1)

@@ -36,7 +36,7 @@ def trimmed(workshop: Workshop, policy: Policy, dtype: str) -> Policy:
     """The policy itself, unless a change of its output layer scores better on other paths."""
     model, layout = workshop.model, policy.layout
     each = layout.observed + layout.cell.trends + 3
-    if each * layout.output.rows > MOST_DIRECTIONS:
+    if each * layout.output.rows > MOST_DIRECTIONS or policy.network.family == "composed":
         return policy
     directions, start = _directions(policy), policy.flat_weights()
     paths = int(np.clip(PATH_STEPS // model.steps // FEWEST_PATHS * FEWEST_PATHS, FEWEST_PATHS, MOST_PATHS))
