@@ -30,7 +30,7 @@ def _load(path: str, *kinds: str) -> Any:
     "names",
     multiple=True,
     metavar="NAME",
-    help="A state or control to show. Default: the first five of each.",
+    help="A state, a control or a component of a generator to show. Default: the first few.",
 )
 @click.option("--paths", type=options.COUNT, help="Sample paths to show. Default: 3.")
 @click.option("--time", "times", type=float, multiple=True, help="A time at which to show the policy.")
@@ -57,7 +57,7 @@ def plot(
     out: str | None,
     **settings: Any,
 ) -> None:
-    """Draw one run, the training curves of several, a sweep or a PDE's solution, from their FILES alone.
+    """Draw one run, the training curves of several, a sweep, a PDE's solution or a generator, from their FILES alone.
 
     --kind policy draws the control against the one or two states given by --name. A policy that reads its
     problem's `observe` or moving bounds needs --problem for that, or only its sample paths are shown.
@@ -73,7 +73,7 @@ def plot(
         source = _load(files[0], "run")
         attach_problem(source, files[0], spec, assignments)
     elif len(files) == 1:
-        source = _load(files[0], "run", "sweep", "solution")
+        source = _load(files[0], "run", "sweep", "solution", "generator")
     else:
         stems = [Path(file).stem for file in files]
         labels = stems if len(set(stems)) == len(files) else files

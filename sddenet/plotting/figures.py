@@ -11,6 +11,7 @@ from typing import Any, cast
 
 from matplotlib.figure import Figure
 
+from sddenet.results.generator import Generator
 from sddenet.results.result import Result
 from sddenet.results.solution import Solution
 from sddenet.results.sweep import MEASURES, Sweep
@@ -18,7 +19,7 @@ from sddenet.support import checks
 from sddenet.support.files import destination, replacing
 from sddenet.support.text import label
 
-from . import panels, responses
+from . import panels, responses, series
 
 KINDS = {  # and the options that each takes
     "overview": ("x", "names", "paths"),
@@ -30,6 +31,7 @@ KINDS = {  # and the options that each takes
     "policy": ("names", "times", "ranges"),
     "sweep": ("x",),
     "solution": (),
+    "generator": ("names",),
 }
 FORMATS = (".png", ".pdf", ".svg")
 COLUMNS = 5  # also how many states, and how many controls, are shown unless some are named
@@ -180,24 +182,26 @@ def _of_solution(solution: Solution) -> Rows:
 
 
 def plot(
-    source: Result | Sweep | Solution | Sequence[Result] | Mapping[str, Result | Sequence[Result]],
+    source: Result | Sweep | Solution | Generator | Sequence[Result] | Mapping[str, Result | Sequence[Result]],
     path: str | os.PathLike[str] | None = None, kind: str | None = None, *, x: str | None = None,
     names: Sequence[str] | str | None = None, paths: int | None = None, title: str | None = None,
     times: Sequence[float] | float | None = None, ranges: Ranges | None = None, overwrite: bool = False,
 ) -> Figure:  # fmt: skip
-    """A figure of one run, of several or of a sweep, which is also saved if a `path` is given.
+    """A figure of one run, of several, of a sweep or of a generator, which is also saved if a `path` is given.
 
     kind   "overview", "curves", "paths", "fans", "distribution", "values", "policy" or "sweep". Default: by the
            source.
     x      For curves, "iteration" or "seconds". For a sweep, one of the grid's names.
-    names  The states and controls to show. Default: the first five of each.
+    names  The states and controls to show. Default: the first five of each, or a generator's first three.
     paths  How many sample paths to show. Default: 3.
     times  When to show the policy, against the one or two states among `names`. Default: early, halfway and late.
     ranges (low, high) by the name of such a state. Default: where the sample paths are.
     """
-    groups = {} if isinstance(source, Solution) else _groups(source)
+    groups = {} if isinstance(source, Solution | Generator) else _groups(source)
     if isinstance(source, Solution):
         possible, owner = ["solution"], "a PDE's solution"
+    elif isinstance(source, Generator):
+        possible, owner = ["generator"], "a generator"
     elif not groups:
         raise ValueError(
             "The sweep has no finished run to plot. Continue it with --resume, or see why its runs diverged."
@@ -206,7 +210,7 @@ def plot(
         solutions = any(isinstance(run, Solution) for run in source.runs.values())
         possible, owner = (["sweep"], "a sweep of a PDE") if solutions else (["sweep", "curves"], "a sweep")
     elif isinstance(source, Result):
-        possible, owner = [name for name in KINDS if name not in ("sweep", "solution")], "one run"
+        possible, owner = [name for name in KINDS if name not in ("sweep", "solution", "generator")], "one run"
     else:
         possible, owner = ["curves"], "several runs"
     default = "curves" if isinstance(source, Sweep) and not source.grid and "curves" in possible else possible[0]
@@ -221,6 +225,8 @@ def plot(
     target = None if path is None else destination(path, overwrite)
     if isinstance(source, Solution):
         figure = _figure(_of_solution(source))
+    elif isinstance(source, Generator):
+        figure = _figure(series.generator_rows(source, names))
     elif kind == "curves":
         figure = _figure(_curves(groups, x))
     elif isinstance(source, Sweep):

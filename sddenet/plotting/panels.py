@@ -27,7 +27,7 @@ LEGEND_ENTRIES = 12
 ONLY_SAMPLES = "sample paths only"
 
 
-def _name(axes: Axes, x: str, y: str, entries: Mapping[str, Any] | None = None) -> None:
+def label_axes(axes: Axes, x: str, y: str, entries: Mapping[str, Any] | None = None) -> None:
     axes.set_xlabel(x, parse_math=False)
     axes.set_ylabel(y, parse_math=False)
     axes.grid(alpha=0.25)
@@ -72,7 +72,7 @@ def training_curves(axes: Axes, groups: Groups, x: str, gap: bool) -> None:
         axes.set_yscale("log")
     axes.xaxis.set_major_locator(MaxNLocator(5, integer=x == "iteration"))
     objective = _objective_name([result.settings for results in groups.values() for result in results])
-    _name(axes, x, GAP if gap else f"validation {objective}", None if gap else entries)
+    label_axes(axes, x, GAP if gap else f"validation {objective}", None if gap else entries)
 
 
 def _over_time(result: Result, key: str, component: int) -> tuple[Any, dict[str, Any]]:
@@ -109,7 +109,7 @@ def sample_paths(axes: Axes, result: Result, signal: str, component: int, name: 
                 axes.plot(
                     result.samples["t"][going[-1]], path[going[-1]], "o", color=f"C{index}", markersize=4, **style
                 )
-    _name(axes, "time", name, entries if legend else None)
+    label_axes(axes, "time", name, entries if legend else None)
 
 
 def quantile_fan(axes: Axes, result: Result, signal: str, component: int, name: str, legend: bool) -> None:
@@ -122,7 +122,7 @@ def quantile_fan(axes: Axes, result: Result, signal: str, component: int, name: 
     if f"reference_{signal}" in result.samples:
         median = _percentiles(_over_time(result, f"reference_{signal}", component)[0], 50)
         entries["reference's median"] = axes.plot(t, median, ":", color="0.2", **joining)[0]
-    _name(axes, "time", name, entries if legend else None)
+    label_axes(axes, "time", name, entries if legend else None)
 
 
 def distribution(axes: Axes, result: Result) -> None:
@@ -132,7 +132,7 @@ def distribution(axes: Axes, result: Result) -> None:
     axes.hist(values, 50, range=None if extent > half else (middle - half, middle + half), color="C0", alpha=0.6)
     if result.test:
         entries[result.test.risk] = axes.axvline(result.test.mean, color="0.2")
-    _name(axes, "objective of a path", "paths", entries)
+    label_axes(axes, "objective of a path", "paths", entries)
 
 
 def swept_value(axes: Axes, sweep: Sweep, x: str, measure: str) -> None:
@@ -157,7 +157,9 @@ def swept_value(axes: Axes, sweep: Sweep, x: str, measure: str) -> None:
     elif 0 < 30 * min(values) < max(values):
         axes.set_xscale("log")
     objective = _objective_name([point["settings"] for point in sweep.points])
-    _name(axes, x, GAP if measure == "gap" else objective, entries if measure != "gap" and "" not in entries else None)
+    label_axes(
+        axes, x, GAP if measure == "gap" else objective, entries if measure != "gap" and "" not in entries else None
+    )
 
 
 def solution_slices(axes: Axes, solution: Solution, slope: bool) -> None:
@@ -172,18 +174,18 @@ def solution_slices(axes: Axes, solution: Solution, slope: bool) -> None:
         at, _ = solution.network_at(share * facts["horizon"], points)
         values = at.gradient(points)[:, 0] if slope else at.value(points)
         (lines[f"t = {share * facts['horizon']:.3g}"],) = axes.plot(points[:, 0], values)
-    _name(axes, "x1", "∂u/∂x1" if slope else "value of going on" if facts["obstacle"] else "u", lines)
+    label_axes(axes, "x1", "∂u/∂x1" if slope else "value of going on" if facts["obstacle"] else "u", lines)
 
 
 def sample_values(axes: Axes, result: Result, paths: int) -> None:
     axes.plot(result.samples["t"][:-1], result.samples["value"][:paths].T, linewidth=1.1)
-    _name(axes, "time", "value still to come")
+    label_axes(axes, "time", "value still to come")
 
 
 def residuals(axes: Axes, values: Any, horizon: float) -> None:
     axes.plot(np.arange(len(values)) / len(values) * horizon, values)
     axes.set_ylim(bottom=0)
-    _name(axes, "time", "root mean square residual")
+    label_axes(axes, "time", "root mean square residual")
 
 
 def _span(values: Any) -> tuple[float, float]:
@@ -202,7 +204,7 @@ def control_curves(axes: Axes, responses: Sequence[Response], control: int, name
         entries[f"t = {time:.4g}"] = drawn
     if responses[0].controls is None:
         axes.set_title(ONLY_SAMPLES, fontsize="medium")
-    _name(axes, names[0], names[1], entries if legend else None)
+    label_axes(axes, names[0], names[1], entries if legend else None)
 
 
 def control_map(axes: Axes, responses: Sequence[Response], index: int, control: int, names: Sequence[str]) -> None:
@@ -218,7 +220,7 @@ def control_map(axes: Axes, responses: Sequence[Response], index: int, control: 
     )
     axes.set(xlim=_span(across), ylim=_span(up))
     axes.set_title(f"t = {time:.4g}" + f", {ONLY_SAMPLES}" * (controls is None), fontsize="medium")
-    _name(axes, names[0], names[1])
+    label_axes(axes, names[0], names[1])
     axes.grid(False)
     if index == len(responses) - 1:
         axes.figure.colorbar(dots, ax=axes).set_label(names[2], parse_math=False)

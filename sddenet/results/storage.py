@@ -15,6 +15,8 @@ from sddenet.policies.staged import StagedPolicy
 from sddenet.support import hdf5
 from sddenet.support.files import destination
 
+from .generator import Generator
+from .generator_storage import read_generator, write_generator
 from .policy_storage import read_checkpoint, read_policy, read_staged, write_checkpoint, write_policy, write_staged
 from .result import Result
 from .solution import Solution
@@ -116,11 +118,19 @@ def read_solution(group: h5py.Group) -> Solution:
     )  # fmt: skip
 
 
-WRITERS: dict[str, Callable[[h5py.Group, Any], None]] = {"run": write_result, "solution": write_solution}
-READERS: dict[str, Callable[[h5py.Group], Any]] = {"run": read_result, "solution": read_solution}
+WRITERS: dict[str, Callable[[h5py.Group, Any], None]] = {
+    "run": write_result,
+    "solution": write_solution,
+    "generator": write_generator,
+}
+READERS: dict[str, Callable[[h5py.Group], Any]] = {
+    "run": read_result,
+    "solution": read_solution,
+    "generator": read_generator,
+}
 
 
-def save(outcome: Result | Solution, path: str | os.PathLike[str], overwrite: bool) -> None:
+def save(outcome: Result | Solution | Generator, path: str | os.PathLike[str], overwrite: bool) -> None:
     with hdf5.writing(destination(path, overwrite), outcome.kind, overwrite) as file:
         WRITERS[outcome.kind](file, outcome)
 
@@ -131,7 +141,7 @@ def load_kind(path: str | os.PathLike[str], *kinds: str) -> Any:
 
 
 def load(path: str | os.PathLike[str], problem: Any = None) -> Any:
-    """A saved Result, or a PDE's Solution. Nothing that the file names is imported or run.
+    """A saved Result, Generator, or a PDE's Solution. Nothing that the file names is imported or run.
 
     Pass the `problem` to have the policy checked against it, and to give a controller its `observe`,
     or a solution its obstacle.

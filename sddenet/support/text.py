@@ -21,6 +21,10 @@ def table(rows: list[tuple[str, str]]) -> str:
     return "\n".join(f"{label:<{width}}  {text}" for label, text in rows)
 
 
+def listed(words: list[str]) -> str:
+    return words[0] if len(words) == 1 else f"{', '.join(words[:-1])} and {words[-1]}"
+
+
 def shown(value: Any) -> str:
     """A grid value, as it would be typed."""
     return value if isinstance(value, str) else json.dumps(value, separators=(",", ":"))
