@@ -269,6 +269,26 @@ def test_a_path_counts_until_it_stops_and_bounds_hold():
     assert (found.values["sigma"], len(found.residuals)) == (0.6, end)
 
 
+def test_members_of_a_population_are_fitted_together():
+    @dataclass
+    class Flock(sd.Problem):
+        pull: float = 0.0
+        horizon, steps, population = 5.0, 50, 4
+
+        def drift(self, t, x, u):
+            return self.pull * (sd.mean(x) - x)
+
+        def diffusion(self, t, x, u):
+            return 1.0
+
+    x = np.random.default_rng(0).normal(0, 0.3, (3, 4, 51)).cumsum(axis=-1)
+    distance = (x.mean(axis=1, keepdims=True) - x)[..., :-1]
+    expected = np.sum(distance * np.diff(x)) / np.sum(0.1 * distance**2)
+    assert fit(Flock(), x.reshape(12, 51, 1), "pull").values["pull"] == pytest.approx(expected)
+    with pytest.raises(ValueError, match="whole populations of 4"):
+        fit(Flock(), x.reshape(12, 51, 1)[:6], "pull")
+
+
 def test_a_model_that_does_not_fit_says_so():
     assert "times the size of its noise" in fit(Linear(), 100 * STATES, ["a", "gain"], CONTROLS).notes[-1]
 
@@ -302,6 +322,8 @@ class OwnNoise(Linear):
         (Blood(), -blood(1)[0], "loss", None, "At row 20 of data"),
         (Price(), STATES + 0.01, "mu", None, "under any noise"),
         (Clipped(), observed(Clipped())[0], "mu", None, "clips its noise"),
+        (Linear(b=sd.Random(stats.uniform())), STATES, "a", None, "read an sd.Random"),
+        (Linear(price=sd.Random(stats.uniform())), STATES, "price", None, "only numbers can be fitted"),
         (OwnNoise(), STATES, "a", None, "its own `noise`"),
         (Coupled(), pd.DataFrame({"Flow": [1.0] * 9, "depth": 2.0}), "rho", None, "needs Level, Flow"),
     ],

@@ -125,7 +125,10 @@ class Transitions:
             if not node.args and not (node.op == "input" and node.detail == NOISE):
                 known[node] = self._leaf(node)
             elif node.args and all(arg in known for arg in node.args):
-                known[node] = _operation(node, [known[arg] for arg in node.args])
+                args = [known[arg] for arg in node.args]
+                known[node] = self._read(node) if node.op == "mean" else _operation(node, args)
+            elif node.op == "mean":
+                raise ValueError(f"{self.model.name} takes sd.mean of its noise, which a fit cannot follow.")
 
         def function(output: Node) -> Callable[[Array], Array]:
             noisy = [node for node in ordered([output]) if node not in known]

@@ -15,6 +15,7 @@ from sddenet.results.fit import Fit, Profile
 from sddenet.support import checks
 from sddenet.support.checks import Array
 from sddenet.support.text import listed
+from sddenet.tracing.parameters import parameters_in
 
 from . import findings, profiling
 from .density import applied
@@ -35,11 +36,21 @@ def _by_name(name: str, given: Any, example: str) -> Mapping[str, Any]:
     return given or {}
 
 
-def _require_brownian_noise(model: Model) -> None:
+def _require_known_law(model: Model) -> None:
     if model.problem.noise is not None:
         raise ValueError(
             f"{model.name} has its own `noise`, whose law a fit cannot know. To fit it as if that were Brownian, "
             "use a subclass with `noise = None`. To learn the noise itself, see sd.fit_generator."
+        )
+    if model.common and model.population > 1:
+        raise ValueError(
+            f"The members of {model.name} share a common noise, so their steps are not independent, as a fit needs. "
+            "Fit a version without it to the members' distances from their mean."
+        )
+    if any(parameters_in(model.motion.values())):
+        raise ValueError(
+            f"The dynamics of {model.name} read an sd.Random, and a fit needs one value for all paths. "
+            "Give that parameter a number."
         )
 
 
@@ -144,7 +155,7 @@ def fit(
     profile   By name, the only values to try. The other parameters are fitted at each.
     """
     model, profile = Model(problem), _by_name("profile", profile, "{'delay': [0.1, 0.2, 0.3]}")
-    _require_brownian_noise(model)
+    _require_known_law(model)
     asked = [names] if isinstance(names, str) or not isinstance(names, Iterable) else list(names)
     unknowns = Unknowns(problem, [*asked, *(name for name in profile if name not in asked)])
     limits = unknowns.limits(_by_name("bounds", bounds, "{'sigma': (0, None)}"))

@@ -88,6 +88,11 @@ def observed_transitions(model: Model, data: Any, controls: Any) -> Transitions:
             f"data has {'a path of ' * (len(paths) > 1)}{min(lengths)} rows, which is too few: {model.name} needs "
             f"{origin + 1} of history, up to time 0, and then the states that followed."
         )
+    if model.population > 1 and (len(paths) % model.population or min(lengths) < max(lengths)):
+        raise ValueError(
+            f"data has {len(paths)} paths, and {model.name} needs whole populations of {model.population}, side by "
+            "side and of one length. Set `population` to the number of members that were observed together."
+        )
     _require_same_times(data, controls)
     steps = max(lengths) - 1 - origin
     limits.require_memory(32 * len(paths) * max(lengths) * (model.n + model.m), "Holding the paths", "Use fewer.")
@@ -97,6 +102,6 @@ def observed_transitions(model: Model, data: Any, controls: Any) -> Transitions:
     applied = [_with_past(model, own, length, origin) for own, length in zip(recorded, lengths, strict=True)]
     states, applied_rows = _padded(paths, max(lengths)), _padded(applied, max(map(len, applied)))
     path = Trajectory(model.h, steps, states[:, : origin + 1], applied_rows[:, :-steps])
-    path.states[...], path.controls[...] = states, applied_rows
+    path.states[...], path.controls[...], path.population = states, applied_rows, model.population
     transitions = Transitions(model, path, np.arange(steps) < np.array(lengths)[:, None] - 1 - origin)
     return _until_stopped(transitions) if model.members.stop else transitions

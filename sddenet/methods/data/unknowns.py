@@ -12,6 +12,7 @@ from sddenet.model.parameters import constructor_arguments, parameters, rebuilt
 from sddenet.model.problem import Problem
 from sddenet.support import checks
 from sddenet.support.checks import Array
+from sddenet.tracing.array import Traced
 
 ENTRY = re.compile(r"(\w+)\[([-\d\s,]+)\]")
 MOST = 1_000
@@ -56,8 +57,10 @@ class Unknowns:
         checks.choice(
             "parameter", name, [own for own in known if own not in Problem._settings and hasattr(problem, own)]
         )
-        if isinstance(value := getattr(problem, name), bool | np.bool_):
-            raise TypeError(f"{name} is {value}, and only numbers can be fitted.")
+        if isinstance(value := getattr(problem, name), bool | np.bool_ | Traced):
+            raise TypeError(
+                f"{name} is a {type(value).__name__}, and only numbers can be fitted. Give it a first guess."
+            )
         return checks.real_array(f"{name}, which is the first guess,", value)
 
     def _add(self, name: Any) -> None:
