@@ -116,7 +116,8 @@ def _parts(name: str, data: Any) -> list[Any] | None:
 
 def _path(name: str, data: Any, wanted: Sequence[str] | None) -> tuple[Array, list[str] | None]:
     if (columns := _columns(data)) is None:
-        values, names = _numbers(name, data), None
+        label = getattr(data, "name", None)  # of a Series
+        values, names = _numbers(name, data), [label] if isinstance(label, str) else None
     else:
         columns = columns if wanted is None else _chosen(name, columns, wanted)
         remedy = " Leave it out, or if it holds the times, make it the index."

@@ -59,7 +59,7 @@ class Unknowns:
         )
         if isinstance(value := getattr(problem, name), bool | np.bool_ | Traced):
             raise TypeError(
-                f"{name} is a {type(value).__name__}, and only numbers can be fitted. Give it a first guess."
+                f"{name} is a {type(value).__name__}, and only numbers can be fitted. Give it one."
             )
         return checks.real_array(f"{name}, which is the first guess,", value)
 
