@@ -58,9 +58,7 @@ class Unknowns:
             "parameter", name, [own for own in known if own not in Problem._settings and hasattr(problem, own)]
         )
         if isinstance(value := getattr(problem, name), bool | np.bool_ | Traced):
-            raise TypeError(
-                f"{name} is a {type(value).__name__}, and only numbers can be fitted. Give it one."
-            )
+            raise TypeError(f"{name} is a {type(value).__name__}, and only numbers can be fitted. Give it one.")
         return checks.real_array(f"{name}, which is the first guess,", value)
 
     def _add(self, name: Any) -> None:
