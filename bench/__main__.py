@@ -13,7 +13,7 @@ import click
 from sddenet.engine.device import DTYPES, core_count
 from sddenet.kernels.targets.cpu.simd import host_simd
 
-from .accuracy import hybrid, language, pdes
+from .accuracy import families, hybrid, language, pdes, populations
 from .accuracy import training as accuracy
 from .accuracy.hard.picture import wall_command
 from .accuracy.hard.table import hard_command
@@ -127,6 +127,8 @@ def pdes_command(**options: Any) -> None:
 main.add_command(hybrid.hybrid_command)
 main.add_command(hard_command)
 main.add_command(language.language_command)
+main.add_command(families.families_command)
+main.add_command(populations.populations_command)
 main.add_command(wall_command)
 main.add_command(neon.neon_command)
 

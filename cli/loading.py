@@ -17,7 +17,7 @@ import numpy as np
 from sddenet.model.parameters import constructor_arguments, rebuilt
 from sddenet.model.pde import PDE
 from sddenet.model.problem import Problem
-from sddenet.problems import BUILT_IN, PDES
+from sddenet.problems import PDES, PROBLEMS
 from sddenet.results.effects import require_effects
 from sddenet.results.provenance import note_typed
 from sddenet.results.storage import load_kind
@@ -26,7 +26,7 @@ from sddenet.support.mpi import launched_ranks
 
 from .modules import run_file
 
-NAMED: dict[str, type] = {**BUILT_IN, **PDES}
+NAMED: dict[str, type] = {**PROBLEMS, **PDES}
 _BASES = Problem, PDE
 POLICY = "policy."
 _EXAMPLES = {

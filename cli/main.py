@@ -14,6 +14,7 @@ from .commands.export import export
 from .commands.gradcheck import gradcheck
 from .commands.plot import plot
 from .commands.problems import problems
+from .commands.sensitivities import sensitivities
 from .commands.solve import solve
 from .commands.sweep import sweep
 from .commands.train import train
@@ -61,7 +62,7 @@ def main() -> None:
     """Neural policies for stochastic control problems with delay."""
 
 
-for _command in train, solve, evaluate, plot, export, sweep, gradcheck, problems:
+for _command in train, solve, evaluate, sensitivities, plot, export, sweep, gradcheck, problems:
     main.add_command(_command)
 
 if __name__ == "__main__":

@@ -8,7 +8,7 @@ from typing import Any
 
 from sddenet.model.parameters import constructor_arguments, parameters
 from sddenet.model.traced import Model
-from sddenet.problems import BUILT_IN
+from sddenet.problems import PROBLEMS
 from sddenet.results import provenance
 from sddenet.results.provenance import is_stored, plain
 from sddenet.results.result import Result
@@ -25,7 +25,7 @@ def _source(saved: Result | None, spec: str | None) -> Any:
     if spec is not None:
         return find_problem(spec)
     if saved and saved.problem["built_in"]:
-        return BUILT_IN[checks.choice("problem", saved.problem["name"], BUILT_IN)]
+        return PROBLEMS[checks.choice("problem", saved.problem["name"], PROBLEMS)]
     owner = f"This run was trained on your own {saved.problem['name']}" if saved else "No results file was given"
     raise ValueError(f"{owner}. Name the problem with --problem, as in --problem model.py:Class.")
 
@@ -79,7 +79,7 @@ def _inferred(source: Any, then: Values, values: Values) -> Values:
 def _carried(source: Any, then: Values, values: Values) -> Values:
     """Nothing carries over to another class."""
     kind = source if isinstance(source, type) else type(source)
-    if BUILT_IN.get(then["name"]) is not kind and (then["built_in"] or then["name"] != kind.__name__):
+    if PROBLEMS.get(then["name"]) is not kind and (then["built_in"] or then["name"] != kind.__name__):
         return {}
     return _recorded(source, then["set"], values) if "set" in then else _inferred(source, then, values)
 

@@ -53,7 +53,7 @@ def train(
     """Train a policy, test it on fresh paths and save the run."""
     from sddenet.cli import loading
     from sddenet.methods import training
-    from sddenet.problems import BUILT_IN
+    from sddenet.problems import PROBLEMS
     from sddenet.results.storage import load_kind
     from sddenet.support.mpi import Ranks
     from sddenet.support.progress import announcing
@@ -69,6 +69,6 @@ def train(
             settings["guide"] = load_kind(guide, "run").policy
         if out is None and not settings["resume"]:
             name = spec.strip().lower()
-            out = free_name(name if name in BUILT_IN else type(problem).__name__.lower())
+            out = free_name(name if name in PROBLEMS else type(problem).__name__.lower())
         result = training.train(problem, network, out=out, mpi=bool(mpi), **settings)
     report_saved(as_json, result, out)

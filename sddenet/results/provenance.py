@@ -20,7 +20,7 @@ from sddenet.model.problem import Statement
 from sddenet.model.random import Random
 from sddenet.model.sampling import Sampler, generator
 from sddenet.model.traced import Model
-from sddenet.problems import BUILT_IN
+from sddenet.problems import PROBLEMS
 from sddenet.support import checks
 from sddenet.tracing.graph import Graph
 
@@ -201,7 +201,7 @@ def describe_pde(equation: Equation) -> dict[str, Any]:
 
 
 def describe(model: Model) -> dict[str, Any]:
-    built_in = {kind: name for name, kind in BUILT_IN.items()}.get(type(model.problem))
+    built_in = {kind: name for name, kind in PROBLEMS.items()}.get(type(model.problem))
     return {
         "name": built_in or model.name,
         "built_in": built_in is not None,
