@@ -31,6 +31,10 @@ _HOMES = {
     "plotting.figures": ["plot"],
     "methods.pde.solving": ["solve"],
     "results.solution": ["Solution"],
+    "methods.data.estimation": ["fit"],
+    "methods.data.generating": ["fit_generator"],
+    "results.fit": ["Fit"],
+    "results.generator": ["Generator"],
     "support.errors": ["DivergenceError"],
 }
 __all__ = [
@@ -42,6 +46,8 @@ __all__ = [
     "Choice",
     "DivergenceError",
     "Entropic",
+    "Fit",
+    "Generator",
     "Interval",
     "MeanVariance",
     "PeepholeLSTM",
@@ -53,6 +59,8 @@ __all__ = [
     "Solution",
     "Sweep",
     "evaluate",
+    "fit",
+    "fit_generator",
     "gradcheck",
     "load",
     "load_sweep",
@@ -72,6 +80,8 @@ if TYPE_CHECKING:
     from .evaluation.scoring import evaluate, simulate
     from .evaluation.sensitivities import sensitivities
     from .methods.checking import gradcheck
+    from .methods.data.estimation import fit
+    from .methods.data.generating import fit_generator
     from .methods.pde.solving import solve
     from .methods.training import train
     from .model.control_sets import Choice, Interval, Simplex
@@ -84,6 +94,8 @@ if TYPE_CHECKING:
     from .policies.networks import LSTM, MLP
     from .policies.networks.recurrent import GRU, PeepholeLSTM
     from .policies.policy import Policy
+    from .results.fit import Fit
+    from .results.generator import Generator
     from .results.result import Result
     from .results.solution import Solution
     from .results.storage import load

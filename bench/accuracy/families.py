@@ -46,7 +46,12 @@ def _plant(seed: int) -> report.Row:
     problem = UncertainPlant()
     result = sd.train(problem, seed=seed, progress=False)
     found = sd.evaluate(problem, result.policy, reference=tuned_pi(problem), seed=seed + 2)
-    return {"policy": f"{found.mean:.4f}", "pi": f"{found.reference.mean:.4f}", "gap": 100 * found.gap, "seconds": result.seconds}
+    return {
+        "policy": f"{found.mean:.4f}",
+        "pi": f"{found.reference.mean:.4f}",
+        "gap": 100 * found.gap,
+        "seconds": result.seconds,
+    }
 
 
 @dataclass
