@@ -38,7 +38,8 @@ def _hedging(risk: str, seed: int) -> Iterator[report.Row]:
         found = sd.evaluate(member, family.policy, reference=alone.policy, risk=risk, paths=PATHS, seed=seed + 1)
         yield {
             "risk": risk, "strike": f"{strike:g}", "cost": f"{cost:g}", "price": f"{found.mean:.5f}",
-            "excess": 100 * found.gap, "error": 100 * found.gap_stderr, "family_s": family.seconds, "alone_s": alone.seconds,
+            "excess": 100 * found.gap, "error": 100 * found.gap_stderr,
+            "family_s": family.seconds, "alone_s": alone.seconds,
         }  # fmt: skip
 
 

@@ -53,8 +53,11 @@ def spread_of(losses: Array, start_loss: float) -> float:
     return float(high - low) / NORMAL_RANGE or float(np.nan_to_num(start_loss - losses.mean(), posinf=0.0))
 
 
-def _least_promise(losses: Array, start_loss: float, round_: Round) -> float:
-    """What another round must be likely to gain."""
+def _least_promise(losses: Array, tilts: Array | None, start_loss: float, round_: Round) -> float:
+    """What another round must be likely to gain. What known parameters explain is no part of the losses' spread."""
+    if tilts is not None:
+        tilts = tilts - tilts.mean(axis=0)
+        losses = losses - tilts @ np.linalg.lstsq(tilts.T @ tilts, tilts.T @ losses)[0]
     share = IMMATERIAL if round_.last else (SETTLED_HARD if round_.hard else SETTLED) * math.sqrt(round_.effort / 1000)
     stake = min(start_loss - losses.mean(), abs(losses.mean()))
     return float(max(share * stake, worthwhile_share(round_.effort, round_.hard) * spread_of(losses, start_loss)))
@@ -76,24 +79,25 @@ class Validation:
             objective = self.model.sign * self.curve.costs(scores).mean()
             return CurvePoint(iteration, self.context.clock(), float(objective), float(scores.penalty.mean()))
 
-    def _losses(self, policies: Sequence[Policy], paths: int) -> list[Array]:
+    def _losses(self, policies: Sequence[Policy], paths: int) -> tuple[list[Array], Array | None]:
+        """Each policy's, and the paths' tilts."""
         scorer, context = self.scorer(paths), self.context
         if (model := judged_on(self.model)) is not self.model:
             policies = [policy.on(model) for policy in policies]
             sampler = Sampler(model, *self.sampler.key, self.sampler.dtype, paired=True, even=True)
             scorer = Scorer(model, sampler, paths // 4, context.device, scorer.risk, context.ranks, context.poll)
-        return [scorer.capped_losses(scores) for scores in scorer.run_all(policies)]
+        return [scorer.capped_losses(scores) for scores in scorer.run_all(policies)], scorer.tilts()
 
     def judge_round(self, before: Policy, after: Policy, start_loss: float, round_: Round) -> Judgement:
         """If only the comparison's own error calls for another round, it is first made again on more paths."""
         fewest = ROUND_PATHS * math.ceil(round_.effort / SHORT_ROUND)
         for paths in min(fewest, MOST_ROUND_PATHS), min(RETRIAL * fewest, MOST_ROUND_PATHS):
-            earlier, losses = self._losses([before, after], paths)
+            (earlier, losses), tilts = self._losses([before, after], paths)
             if not (np.isfinite(earlier).all() and np.isfinite(losses).all()):
                 return Judgement(False if np.isfinite(losses).all() else None, worse=bool(np.isfinite(earlier).all()))
             gain, error = mean_and_error(earlier - losses, group=self.sampler.group)
             log.debug("A round gained %.3g ± %.2g, to %.7g", gain, error, losses.mean())
-            worse, least = gain < -2 * error, _least_promise(losses, start_loss, round_)
+            worse, least = gain < -2 * error, _least_promise(losses, tilts, start_loss, round_)
             # The next round may bring half as much. A large error means that the policy is still moving.
             promise = -gain if worse else max(gain, 0) / 2
             if promise + error / 2 <= least:
