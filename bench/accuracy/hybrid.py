@@ -46,10 +46,12 @@ RUNS: dict[str, dict[str, str]] = {
 }
 
 
-def _measure(problem: sd.Problem, seed: int) -> dict[str, tuple[float, ...]]:
-    """For each run, its gap, its guide's gap, its value's error and its seconds."""
+def _measure(problem: sd.Problem, seed: int, runs: Sequence[str]) -> dict[str, tuple[float, ...]]:
+    """For each run, its gap, its guide's gap, its value's error, its seconds and whether it returned its guide."""
     figures, reference = {}, problem.solution
     for name, options in RUNS.items():
+        if name not in runs and reference is not None:
+            continue
         began = time.process_time()
         result = sd.train(problem, seed=seed, device="cpu", threads=1, progress=False, **options)  # type: ignore[arg-type]
         seconds, reference = time.process_time() - began, reference or result.policy
@@ -57,25 +59,28 @@ def _measure(problem: sd.Problem, seed: int) -> dict[str, tuple[float, ...]]:
         assert test.reference is not None
         unit, behind = 100 / abs(test.reference.mean), test.reference.difference
         guide = behind - result.guide.difference if result.guide else np.nan
-        figures[name] = unit * behind, unit * guide, unit * (result.summary().get("value", np.nan) - test.mean), seconds
+        value_error = unit * (result.summary().get("value", np.nan) - test.mean)
+        figures[name] = unit * behind, unit * guide, value_error, seconds, result.stages is not None
     return figures
 
 
 @click.command("hybrid")
 @click.option("--case", "names", multiple=True, type=click.Choice(list(CASES)), default=list(CASES))
+@click.option("--run", "runs", multiple=True, type=click.Choice(list(RUNS)), default=list(RUNS))
 @click.option("--seeds", type=click.IntRange(1), default=5)
 @click.option(
     "--out", type=click.Path(dir_okay=False, path_type=Path), default="bench-hybrid.h5", help="The results file."
 )
-def hybrid_command(names: Sequence[str], seeds: int, out: Path) -> None:
+def hybrid_command(names: Sequence[str], runs: Sequence[str], seeds: int, out: Path) -> None:
     """Train by Hybrid-Now and by the global method, and compare both with known policies."""
     rows = []
     for name in names:
-        measured = [_measure(CASES[name](), seed) for seed in range(seeds)]
-        for run in RUNS:
-            gaps, guides, values, seconds = np.array([figures[run] for figures in measured]).T
+        measured = [_measure(CASES[name](), seed, runs) for seed in range(seeds)]
+        for run in measured[0]:
+            gaps, guides, values, seconds, returned = np.array([figures[run] for figures in measured]).T
             row = {"case": name, "method": run, "seeds": seeds, "gap": gaps.mean(), "worst_gap": gaps.max()}
-            rows.append(row | {"guide_gap": guides.mean(), "value_error": values.mean(), "seconds": np.median(seconds)})
+            row |= {"guide_gap": guides.mean(), "guides_returned": int(returned.sum()), "value_error": values.mean()}
+            rows.append(row | {"seconds": np.median(seconds)})
             report.progress(
                 ", ".join(
                     f"{key} {value:.4g}" if isinstance(value, float) else str(value) for key, value in rows[-1].items()

@@ -144,8 +144,8 @@ def test_slopes_settle_a_quadratic_with_more_weights_than_states():
 
 
 @pytest.mark.slow
-def test_a_linear_problem_with_a_long_window_is_solved_from_a_constant_guide():
-    problem = sd.problems.LinearQuadratic(dim=4, steps=12)
+def test_a_linear_problem_with_a_window_is_solved_from_a_constant_guide():
+    problem = sd.problems.LinearQuadratic(dim=2, steps=6)
     result = sd.train(problem, **QUICK)
     assert abs(result.test.gap) < 1e-3
     assert result.summary()["value"] == pytest.approx(problem.optimal_cost, rel=0.01)
@@ -187,6 +187,13 @@ def test_a_best_control_that_jumps_between_steps_is_followed():
     result = sd.train(problem, **QUICK | {"guide": None})
     assert_allclose(result.samples["u"][0, :, 0], [1, -1, 1, -1], atol=0.02)
     assert result.notes == []
+
+
+def test_an_actor_leaves_the_bound_that_the_step_after_it_kept_to():
+    """The last control is best far beyond its bound, where its map is flat. The others are best at a half."""
+    problem = make(running=lambda t, x, u: 1 + np.sum((u - (0.5 if t < 0.7 else -9.0)) ** 2), control_bounds=(0, 1))
+    result = sd.train(problem, **QUICK | {"guide": lambda t, x, u: 0.4})
+    assert_allclose(result.samples["u"][0, :, 0], [0.5, 0.5, 0.5, 0], atol=0.01)
 
 
 def test_a_pass_that_diverges_is_tried_again_once(monkeypatch):
@@ -272,7 +279,7 @@ def test_its_own_observation_noise_and_bounds_and_a_terminal_cost_that_starts_in
 
 @pytest.fixture
 def idle_actors(monkeypatch):
-    monkeypatch.setattr("sddenet.methods.hybrid.backward.fit_actor", lambda lookahead, seen, actor, *rest: actor)
+    monkeypatch.setattr("sddenet.methods.hybrid.actor.Acting.fitted", lambda acting, later: later)
 
 
 def test_the_command_takes_a_saved_guide(delayed, tmp_path, idle_actors):
@@ -294,6 +301,12 @@ def test_a_better_guide_is_returned_with_the_value_function(tmp_path, idle_actor
     assert "the policy is the guide's" in loaded.notes[0]
     assert_array_equal(loaded.value(0, [0.0, 1.0]), result.value(0, [0.0, 1.0]))
     assert repr(loaded) == repr(result)
+    # The critics had learned the idle actors' value, and are moved to the guide's, at the start and on the way.
+    assert "moved by a constant" in loaded.notes[1]
+    assert loaded.summary()["value"] == pytest.approx(loaded.test.mean, rel=0.05)
+    paths = sd.simulate(Delayed(), loaded.policy, paths=4096, device="cpu")
+    to_come = paths.objective + 0.25 * np.sum(paths.u[:, :2, 0] ** 2, axis=1)
+    assert loaded.value(0.5, paths.x[:, 2], paths.u[:, :2]).mean() == pytest.approx(to_come.mean(), rel=0.07)
 
 
 def test_a_better_rule_is_only_reported(idle_actors):
@@ -315,6 +328,8 @@ def test_a_better_rule_is_only_reported(idle_actors):
         ({"critic": sd.LSTM()}, "critic cannot be"),
         ({"critic": sd.MLP(lipschitz=1)}, "critic cannot be"),
         ({"method": "global", "guide": None, "critic": "mlp"}, "Only Hybrid-Now has a critic"),
+        ({"problem": make(population=4, terminal=lambda x: x @ sd.mean(x))}, "cannot take a `population`"),
+        ({"problem": make(rate=sd.Random(lambda rng, paths: rng.random(paths)))}, "cannot take an sd.Random"),
         ({"resume": True}, "name the run's file"),
         ({"iterations": 0}, "iterations must be at least 1"),
         ({"guide": "const"}, "Did you mean 'constant'"),

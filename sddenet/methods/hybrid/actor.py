@@ -1,106 +1,101 @@
-"""Fitting an actor. Newton's method moves its output layer, and a descent follows if that leaves anything to gain."""
+"""Fitting an actor. Newton's method moves its output layer, and a descent follows if that leaves anything to gain.
+
+Both only follow slopes, so they can stay at a bound or on the wrong side of a jump. An actor that ends worse than
+the guide's controls therefore starts again, from an imitation of those.
+"""
 
 from __future__ import annotations
 
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 
-from sddenet.methods.fitting import Fit, Fitter
-from sddenet.policies.feedforward import Feedforward
+from sddenet.kernels.rollout.controls import SIGMOID, SOFTPLUS
+from sddenet.methods.fitting import Fit, Fitter, OneStep
 from sddenet.policies.policy import Policy
+from sddenet.policies.scaling import OutputMap
+from sddenet.policies.staged import control_of
 from sddenet.support.checks import Array
 
 from .effort import Effort
 from .lookahead import Lookahead
-from .states import gram
+from .newton import Newton, OutputLayer
 
 REFITS, TRAVELLING = 3, 0.4  # an actor is fitted again if a weight went that share of the way that Adam could take it
-NEWTON_STEPS = 6  # at most, counting those that are taken back
-STATES, PROBED = 64, 1024  # for each weight of an output; and the fewest on which the curvature is measured
-PROBE = 0.1  # of a raw output, whose unit is about the control's scale
-HIDDEN_RIDGE = 1e-3  # so that the linear path takes what it can
-# As shares of the step's part in the spread of the costs:
-WORTHWHILE = 1e-5  # the least gain
-FLATTEST = 1e-4  # the least curvature
+STATES = 64  # for each weight of an output, on which Newton's method works and actors are compared
+BEHIND, SIGNIFICANT = 1e-3, 3.0  # an actor is worse than the guide: by that share of the stake, and standard errors
+MARGIN = 0.005  # of a map's range or scale: an imitation stays this far inside a bound, where the map has some slope
 
 
-class _Newton:
-    """One curvature stands for that of all states, so that a step is a regression of the slopes on the layer's inputs.
-
-    That is exact for a quadratic cost. For any other it is a good direction, and is taken only if the cost falls.
-    """
-
-    def __init__(self, lookahead: Lookahead, seen: Array, actor: Policy, rng: np.random.Generator) -> None:
-        self.lookahead, self.actor, self.rng = lookahead, actor, rng
-        count = min(len(seen), STATES * actor.layout.output.cols)
-        standard, hidden, _ = Feedforward(actor).features(seen[:count])
-        self.design = np.hstack([standard, np.broadcast_to([0.0, 1.0], (count, 2)), hidden])  # with an idle clock
-        self.hidden_ridge = np.append(np.zeros(standard.shape[1] + 2), np.full(hidden.shape[1], HIDDEN_RIDGE))
-        self.cases, self.row_map = lookahead.cases(count, rng), lookahead.actor_costs(actor.outputs)
-        self.probed = slice(max(PROBED, 8 * actor.control_dim))
-        self.raw = self.design @ actor.weights["output"].T
-        self.costs, self.slopes = self._at(self.cases, self.raw)
-        self.inverse = self._inverse_curvature()
-
-    def _at(self, cases: Array, raw: Array) -> tuple[Array, Array]:
-        found = self.row_map(np.hstack([cases, raw]))
-        return found[:, 0], np.where(np.isfinite(found[:, 1:]), found[:, 1:], 0.0)
-
-    def _inverse_curvature(self) -> Array:
-        probed = self.probed
-        moves = PROBE * self.rng.standard_normal(self.raw[probed].shape)
-        changes = self._at(self.cases[probed], self.raw[probed] + moves)[1] - self.slopes[probed]
-        hessian = np.linalg.solve(gram(moves), moves.T @ changes / len(moves))
-        curvatures, axes = np.linalg.eigh((hessian + hessian.T) / 2)
-        return np.asarray(axes / np.maximum(abs(curvatures), FLATTEST * self.lookahead.stake) @ axes.T)
-
-    def _gain_apart(self) -> float:
-        """The mean gain if each state took a step of its own. It counts the slopes' noise as a gain."""
-        return float(np.mean(np.sum(self.slopes @ self.inverse * self.slopes, axis=1)) / 2)
-
-    def descend(self) -> None:
-        count, weights = self.design.shape
-        least, length, system = WORTHWHILE * self.lookahead.stake, 1.0, None
-        for _ in range(NEWTON_STEPS):
-            if (apart := self._gain_apart()) <= least:
-                return
-            system = np.linalg.inv(gram(self.design) + np.diag(self.hidden_ridge)) if system is None else system
-            gradient = self.slopes.T @ self.design / count
-            step = -length * self.inverse @ gradient @ system
-            promise = -np.sum(step * gradient) / 2
-            if promise <= least + 2 * weights / count * apart:  # or what a fit to noise alone would promise
-                return
-            raw = self.raw + self.design @ step.T
-            costs, slopes = self._at(self.cases, raw)
-            if np.mean((costs - self.costs)[np.isfinite(self.costs)]) < 0:
-                weights_now = self.actor.weights
-                self.actor = replace(self.actor, weights=weights_now | {"output": weights_now["output"] + step})
-                self.raw, self.costs, self.slopes = raw, costs, slopes
-                self.inverse = self._inverse_curvature()
-            else:
-                length /= 4
-
-    def leaves_a_gain(self) -> bool:
-        return bool(self._gain_apart() > WORTHWHILE * self.lookahead.stake)
+def _raw_outputs(outputs: OutputMap, controls: Array) -> Array:
+    """Those that give these controls, or nearly."""
+    mapped = (controls - outputs.offset) / outputs.scale
+    above, between = np.maximum(mapped, MARGIN), np.clip(mapped, MARGIN, 1 - MARGIN)
+    inverses = {SOFTPLUS: above + np.log(-np.expm1(-above)), SIGMOID: np.log(between / (1 - between))}
+    levels = np.select([outputs.maps == kind for kind in inverses], list(inverses.values()), mapped)
+    return np.asarray((levels - outputs.shift) / outputs.gain)
 
 
-def fit_actor(
-    lookahead: Lookahead, seen: Array, actor: Policy, fitter: Fitter, effort: Effort, rng: np.random.Generator
-) -> Policy:
-    """From the later step's `actor`. `seen` is what it reads in each of the stage's states."""
-    if actor.network.slope_bound is None:  # which only a descent keeps to
-        newton = _Newton(lookahead, seen, actor, rng)
-        newton.descend()
-        if not newton.leaves_a_gain():
-            return newton.actor
-        actor = newton.actor
-    problem = lookahead.actor_problem(fitter.dtype)
-    iterations, peak = effort.of(warm=lookahead.k + 1 < lookahead.model.steps)
-    # The best control may jump from one step to the next, and then a warm start needs higher rates.
-    for rate in peak * 2.0 ** np.arange(1 + REFITS):
-        before = actor.weights["output"]
-        actor, _ = Fit(fitter, problem, actor, iterations, rate, f"the actor of step {lookahead.k}").finish()
-        if abs(actor.weights["output"] - before).max() < TRAVELLING * rate * iterations / 2:
-            break
-    return actor
+class Acting:
+    """The search for one step's actor. `seen` is what it reads in each of the stage's states."""
+
+    def __init__(
+        self, lookahead: Lookahead, seen: Array, fitter: Fitter, effort: Effort, rng: np.random.Generator
+    ) -> None:
+        self.lookahead, self.seen, self.fitter, self.effort, self.rng = lookahead, seen, fitter, effort, rng
+        self.what = f"the actor of step {lookahead.k}"
+
+    def _descended(self, actor: Policy) -> Policy:
+        """The best control may jump from one step to the next, and then a warm start needs higher rates."""
+        problem = self.lookahead.actor_problem(self.fitter.dtype)
+        iterations, peak = self.effort.of(warm=self.lookahead.k + 1 < self.lookahead.model.steps)
+        for rate in peak * 2.0 ** np.arange(1 + REFITS):
+            before = actor.weights["output"]
+            actor, _ = Fit(self.fitter, problem, actor, iterations, rate, self.what).finish()
+            if abs(actor.weights["output"] - before).max() < TRAVELLING * rate * iterations / 2:
+                break
+        return actor
+
+    def _imitation(self, actor: Policy) -> Policy:
+        """Of the guide's controls, in raw outputs, as a map has next to no slope at a bound."""
+        layer, size = OutputLayer(actor, self.seen), self.seen.shape[1]
+        wanted, far = _raw_outputs(actor.outputs, self.lookahead.stage.middle), np.full(actor.control_dim, np.inf)
+        layer.move(layer.regressed(wanted - layer.raw))
+
+        def misfit(row: Any, raw: Any, noise: Any) -> Any:
+            return np.sum((raw - row[size:]) ** 2)
+
+        rows = np.hstack([self.seen, wanted], dtype=self.fitter.dtype)
+        problem = OneStep(rows, size, misfit, outputs=actor.control_dim, noises=1)
+        unmapped = replace(layer.actor, outputs=OutputMap.clipping(-far, far))
+        fitted, _ = Fit(self.fitter, problem, unmapped, *self.effort, self.what, paired=False).finish()
+        return replace(actor, weights=fitted.weights)
+
+    def fitted(self, later: Policy) -> Policy:
+        """From the actor of the step after."""
+        if later.network.slope_bound is not None:  # which only a descent keeps to, and the guide need not
+            return self._descended(later)
+        lookahead, seen = self.lookahead, self.seen[: STATES * later.layout.output.cols]
+        costs = lookahead.control_costs(lookahead.cases(len(seen), self.rng))
+
+        def improved(actor: Policy) -> tuple[Policy, Array]:
+            newton = Newton(OutputLayer(actor, seen), costs, lookahead.stake, self.rng)
+            if newton.descend():
+                return newton.layer.actor, newton.costs
+            return priced(self._descended(newton.layer.actor))
+
+        def priced(actor: Policy) -> tuple[Policy, Array]:
+            return actor, costs(control_of(actor, seen))[0]
+
+        own, guided = improved(later), costs(lookahead.stage.middle[: len(seen)])[0]
+        finite = np.isfinite(own[1]) & np.isfinite(guided)
+        losses = own[1][finite] - guided[finite]
+        if (
+            not finite.any()
+            or losses.mean() <= BEHIND * lookahead.stake + SIGNIFICANT * losses.std() / len(losses) ** 0.5
+        ):
+            return own[0]
+        imitation = self._imitation(own[0])
+        candidates = own, priced(imitation), improved(imitation)
+        return candidates[int(np.nanargmin([prices[finite].mean() for _, prices in candidates]))][0]

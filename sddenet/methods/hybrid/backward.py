@@ -21,7 +21,7 @@ from sddenet.policies.scaling import Standardiser
 from sddenet.policies.staged import StagedPolicy
 from sddenet.support.checks import Array
 
-from .actor import fit_actor
+from .actor import Acting
 from .critic import fit_critic
 from .effort import Effort
 from .lookahead import Lookahead
@@ -83,7 +83,7 @@ class BackwardPass:
         widening = TRUSTED if self.trusting and not later.quadratic.gain else 1.0
         lookahead = Lookahead(self.simulator, self.stages[k], k, later, self.spread, widening)
         rng = generator(self.fitter.seed, "labels", self.index, k)
-        actor = fit_actor(lookahead, self.seen[k], fitted.actor, self.fitter, effort, rng)
+        actor = Acting(lookahead, self.seen[k], self.fitter, effort, rng).fitted(fitted.actor)
         critic, residual = fit_critic(lookahead, actor, self.fitter, effort, rng)
         return Fitted(
             actor,

@@ -11,7 +11,6 @@ from sddenet.methods.fitting import Loss, OneStep, RowMap
 from sddenet.model.traced import Model
 from sddenet.policies.critic import Critic
 from sddenet.policies.policy import Policy
-from sddenet.policies.scaling import OutputMap
 from sddenet.policies.staged import control_of
 from sddenet.support.checks import Array
 from sddenet.tracing.derivative import value_and_slope
@@ -108,19 +107,25 @@ class Lookahead:
         cases = np.hstack([self.stage.rows, *self.ends, self.stage.noise], dtype=dtype)
         return _Acting(cases, lambda case: self.window.for_actor(case, self.k), cost, self.model)
 
-    def actor_costs(self, outputs: OutputMap) -> Callable[[Array], Array]:
-        """From a case and then an actor's raw outputs, to the cost and then its slopes in those."""
+    def control_costs(self, cases: Array) -> Callable[[Array], tuple[Array, Array]]:
+        """From controls for the first of these cases, to what an actor would pay for them, and its slopes in them."""
 
         def cost_and_slopes(given: Any) -> Any:
             row, low, high, noise = self._parts(given)
 
-            def cost(raw: Any) -> Any:
-                inside, straying = self._held(outputs.at_levels(outputs.gain * raw + outputs.shift), low, high)
+            def cost(control: Any) -> Any:
+                inside, straying = self._held(control, low, high)
                 return self._total(row, inside, noise) + straying
 
             return np.append(*value_and_slope(cost, given[self.width :]))
 
-        return self._mean_of(cost_and_slopes, self.model.m, 1 + self.model.m)
+        mean = self._mean_of(cost_and_slopes, self.model.m, 1 + self.model.m)
+
+        def costs(controls: Array) -> tuple[Array, Array]:
+            found = mean(np.hstack([cases[: len(controls)], controls]))
+            return found[:, 0], found[:, 1:]
+
+        return costs
 
     def _costs(self, actor: Policy) -> Callable[[Array], Array]:
         """From a case to its cost under the actor, and then that cost's slopes, which include the actor's response."""

@@ -10,6 +10,7 @@ import numpy as np
 
 from sddenet.engine.base import Scores
 from sddenet.engine.device import Device
+from sddenet.evaluation.estimates import Estimate
 from sddenet.evaluation.intervals import mean_and_error
 from sddenet.evaluation.scorer import Scorer, as_policy
 from sddenet.evaluation.scoring import cover, trajectories
@@ -41,6 +42,7 @@ from sddenet.support.errors import DivergenceError
 from .backward import BackwardPass, Fitted
 from .critic import SHARE
 from .effort import FIRST_FIT, Effort
+from .levels import levelled
 from .simulator import WindowSimulator
 from .states import explore
 from .window import Window
@@ -54,13 +56,12 @@ FADE, RETREAT = 0.7, 0.35  # what is left of the shake after a gain, and after a
 # As shares of the spread of the paths' costs:
 AGREEMENT = 1e-3  # a pass that loses less is as good as its guide
 SMALL_GAIN = 5e-3  # after which another pass would gain next to nothing
-DOUBT = 0.05  # an error of the value at time 0 that is worth a note
+DOUBT = 0.05  # an error of the value at time 0 that has the critics' levels mended
 VALIDATION_PATHS, VALUED_PATHS = 16_384, 16
 MOST_UNITS = 128  # in a default layer
 SIGNIFICANT = 2.0  # standard errors
 RETURNED = "So the policy is the guide's. If you need no value function, use the global method."
 KEPT = "The guide cannot take its place, being a rule or free of the actors' limits."
-INACCURATE = "The critics' value is far from the simulated one, so they are not accurate. Try a larger batch."
 
 
 def _refuse_risk(risk: Risk | None) -> None:
@@ -80,6 +81,8 @@ def _refuse_members(model: Model) -> None:
     members = model.members
     reasons = {
         "`stationary`: it works back from a horizon, with a network for each step": members.stationary,
+        "a `population`: its critics read one member, and a member's value depends on them all": model.population > 1,
+        "an sd.Random parameter, which is no part of its critics' state": model.family.drawn,
         "`stop`: its critics know no ended paths": members.stop,
         "`chance`, which is no sum of expected costs over the steps": members.chance is not None,
         "a `constraint` without a `penalty`: it cannot search for one": model.finds_penalty,
@@ -167,7 +170,7 @@ class HybridNow(Method[Result]):
         self.window = Window(self.model)
         require_room(self.problem, self.network, self.resolved, device)
         described = provenance.describe(self.model)
-        cover(self.model, self.given, self.problem.solution)
+        cover(self.model, self.given, self.model.solution)
         return described
 
     def start(self, context: Context, saved: Result | None) -> None:
@@ -324,13 +327,22 @@ class HybridNow(Method[Result]):
             levelled_off=state.agreed or None, notes=notes, stages=stages,
         )  # fmt: skip
 
+    def _mend_levels(self, outcome: Result, staged: StagedPolicy, test: Estimate) -> StagedPolicy:
+        """If the value at time 0 is clearly not what the policy achieves."""
+        error = staged.start_value - test.mean - self.model.sign * test.penalty
+        if abs(error) <= DOUBT * self.spread + 4 * test.stderr or staged.quadratics is None:
+            return staged
+        outcome.notes.append(
+            f"The critics' value was {error:+.2g} from the simulated one, so each was moved by a constant to agree "
+            "with the policy's paths. They may be as far off in single states. Try a larger batch."
+        )
+        simulator = WindowSimulator(self.window, self.context.device)
+        return levelled(staged, as_policy(self.model, outcome.policy), simulator, self.fitter)
+
     def finish(self, outcome: Result) -> None:
         scorer, scores = add_evidence(outcome, self.descent, self.model)
         outcome.guide = scorer.compare(scores, scorer.scores(self.first_guide, "the guide"))
-        if (staged := outcome.staged) and (test := outcome.test):
+        if outcome.staged and outcome.test:
+            staged = self._mend_levels(outcome, outcome.staged, outcome.test)
+            outcome.policy, outcome.stages = (outcome.policy, staged) if outcome.stages else (staged, None)
             outcome.samples["value"] = _sample_values(scorer, outcome, staged)
-            if (
-                abs(staged.start_value - test.mean - self.model.sign * test.penalty)
-                > DOUBT * self.spread + 4 * test.stderr
-            ):
-                outcome.notes.append(INACCURATE)

@@ -51,6 +51,10 @@ class WindowSimulator:
         """Before the horizon."""
         return np.column_stack([rows, self._terminal(rows)])
 
+    def at_horizon(self, rows: Array) -> Array:
+        """The terminal cost."""
+        return map_rows(rows, lambda row: self.window.terminal(row, self.model.steps), 1, self.device)[:, 0]
+
     def _terminal_cost(self, row: Any) -> Any:
         return self.window.terminal(row, 0)
 

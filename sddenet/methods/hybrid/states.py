@@ -79,6 +79,14 @@ def _replacements(good: Array, k: int, rng: np.random.Generator) -> Array:
     return np.where(good, np.arange(len(good)), rng.choice(np.flatnonzero(good), len(good)))
 
 
+def path_count(simulator: WindowSimulator, fitter: Fitter) -> int:
+    model = simulator.model
+    values = model.steps * (simulator.window.size + model.noises + 2 * model.m)
+    paths = fitter.batch * int(np.clip(VALUES // values, FEWEST_BATCHES, MOST_BATCHES))
+    limits.require_memory(16 * paths * values, f"Learning on {paths:,} paths", "Use fewer steps or a smaller batch.")
+    return paths
+
+
 def explore(
     simulator: WindowSimulator, fitter: Fitter, guide: Policy | Rule, shake: Array, bounds: tuple[Array, Array],
     spread: float, index: int,
@@ -88,10 +96,7 @@ def explore(
     A shaken path takes the control of its unperturbed twin, and the guide's linear response to their
     difference. That works for any guide, even one with a state of its own.
     """
-    model = simulator.model
-    values = model.steps * (simulator.window.size + model.noises + 2 * model.m)
-    paths = fitter.batch * int(np.clip(VALUES // values, FEWEST_BATCHES, MOST_BATCHES))
-    limits.require_memory(16 * paths * values, f"Learning on {paths:,} paths", "Use fewer steps or a smaller batch.")
+    model, paths = simulator.model, path_count(simulator, fitter)
     sampler, rng = Sampler(model, fitter.seed, f"pool {index}", "float64"), generator(fitter.seed, "shake", index)
     guided = trajectories(model, guide, sampler, paths, fitter.device)
     rows = unperturbed = simulator.start(sampler, paths)  # each (paths, row size)
