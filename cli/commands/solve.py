@@ -16,8 +16,9 @@ from sddenet.cli.output import aside, free_name, report_saved
 @click.option(
     "--method", metavar="NAME", help="corrected, deep-bsde, dbdp1, dbdp2, pwg or multistep. Default: by the equation."
 )
-@click.option("--hidden", metavar="SIZES", help="The network's widths, such as 32,32.")
-@click.option("--activation", metavar="NAME", help="relu, tanh, sigmoid or groupsort.")
+@click.option("--network", "policy", metavar="KIND", help="mlp (default), convex or deepset.")
+@click.option("--hidden", metavar="SIZES", help="The network's widths, such as 32,32; for convex, one number.")
+@click.option("--activation", metavar="NAME", help="An MLP's: relu, tanh, sigmoid or groupsort.")
 @options.rule_option
 @click.option("--iterations", type=COUNT, help="In all for deep-bsde (3000), else for each time step (100).")
 @click.option("--batch-size", type=COUNT, help="Default: 128 for deep-bsde, else 256.")

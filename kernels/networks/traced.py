@@ -14,17 +14,19 @@ Function = Callable[..., None]
 
 
 @inline
-def layer_forward(out: Rows, source: Rows, tile: Tile, index: int) -> None:
+def layer_forward(out: Rows, source: Rows, tile: Tile, index: int, transposed: bool) -> None:
     layer = layer_at(tile, index)
+    taken, given = (layer.rows, layer.cols) if transposed else (layer.cols, layer.rows)
     for r in range(layer.repeats):
-        dense(out[r * layer.rows :], tile, layer, False, source[r * layer.cols :], False)
+        dense(out[r * given :], tile, layer, transposed, source[r * taken :], False)
 
 
 @inline
-def layer_adjoint(adj_source: Rows, adj_out: Rows, tile: Tile, index: int) -> None:
+def layer_adjoint(adj_source: Rows, adj_out: Rows, tile: Tile, index: int, transposed: bool) -> None:
     layer = layer_at(tile, index)
+    taken, given = (layer.rows, layer.cols) if transposed else (layer.cols, layer.rows)
     for r in range(layer.repeats):
-        dense(adj_source[r * layer.cols :], tile, layer, True, adj_out[r * layer.rows :], True)
+        dense(adj_source[r * taken :], tile, layer, not transposed, adj_out[r * given :], True)
 
 
 @inline

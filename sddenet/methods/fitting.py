@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import math
 from collections.abc import Callable
-from dataclasses import asdict, dataclass, replace
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -19,8 +19,7 @@ from sddenet.model.traced import Model
 from sddenet.optimisers.adam import clipped_adam
 from sddenet.optimisers.base import NewOptimiser
 from sddenet.optimisers.schedule import cosine_rate
-from sddenet.policies.networks import MLP
-from sddenet.policies.networks.mlp import SlopedMLP
+from sddenet.policies.networks import MLP, Network
 from sddenet.policies.policy import Policy, new_policy
 from sddenet.policies.scaling import OutputMap, Standardiser
 from sddenet.support.checks import Array
@@ -86,7 +85,7 @@ def map_rows(rows: Array, function: Callable[[Any], Any], size: int, device: Dev
 
 def sloped(policy: Policy) -> Policy:
     """A network with one raw output, as one that follows that with its gradient in the observation."""
-    network, far = SlopedMLP(**asdict(policy.network)), np.full(len(policy.inputs) + 1, np.inf)
+    network, far = policy.network.sloped(), np.full(len(policy.inputs) + 1, np.inf)
     outputs = replace(OutputMap.clipping(-far, far), scale=np.append(1.0, policy.inputs.inverse_scale))
     return replace(policy, network=network, outputs=outputs, past_controls=np.zeros((1, len(far))))
 
@@ -109,7 +108,7 @@ class Fitter:
     poll: Callable[[], None] = lambda: None
     iteration: int = 0  # at which the next fit starts, so that no two see the same noise
 
-    def network(self, problem: Problem, network: MLP, points: Array, values: Array, size: float = 0.0) -> Policy:
+    def network(self, problem: Problem, network: Network, points: Array, values: Array, size: float = 0.0) -> Policy:
         """A fresh network for (u, ∇u), scaled for u to be like `values` on `points`, or to vary by `size`."""
         policy = new_policy(Model(problem), network, False, generator(self.seed, "weights"))
         inputs, size = Standardiser.of(points), size or float(values.std()) or float(abs(values.mean())) or 1.0

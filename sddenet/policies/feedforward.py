@@ -1,4 +1,4 @@
-"""A trained MLP as a NumPy function, on real arrays of points or on one traced point."""
+"""A trained feedforward network as a NumPy function, on real arrays of points or on one traced point."""
 
 from __future__ import annotations
 
@@ -7,19 +7,50 @@ from typing import Any
 import numpy as np
 
 from sddenet.kernels.networks import activations
+from sddenet.tracing.derivative import value_and_slope
 
+from .networks.composed import Valued
 from .networks.mlp import hidden_layers
 from .policy import Policy
 
 
 class Feedforward:
-    """The outputs of a network without a window, at one step of its clock. The first is u, and the rest ∇u."""
+    """The outputs of a network without a window, at one step of its clock. The first is u, and the rest ∇u.
+
+    Making one gives the subclass that suits the network.
+    """
+
+    def __new__(cls, policy: Policy, step: int = 0) -> Feedforward:
+        return super().__new__(_Written if isinstance(policy.network, Valued) else Layered)
 
     def __init__(self, policy: Policy, step: int = 0) -> None:
-        self.inputs, self.with_slopes, size = policy.inputs, policy.network.with_slopes, len(policy.inputs)
+        self.inputs, self.constants = policy.inputs, np.array([policy.clock[step], 1.0])
+
+    def value_and_gradient(self, x: Any) -> tuple[Any, Any]:
+        raise NotImplementedError
+
+    def _gradient_jacobian(self, x: Any) -> Any:
+        raise NotImplementedError
+
+    def value(self, x: Any) -> Any:
+        return self.value_and_gradient(x)[0]
+
+    def gradient(self, x: Any) -> Any:
+        return self.value_and_gradient(x)[1]
+
+    def hessian(self, x: Any) -> Any:
+        rows = self._gradient_jacobian(x)
+        return (rows + np.swapaxes(rows, -1, -2)) / 2
+
+
+class Layered(Feedforward):
+    """An MLP."""
+
+    def __init__(self, policy: Policy, step: int = 0) -> None:
+        super().__init__(policy, step)
+        self.with_slopes, size, constants = policy.network.with_slopes, len(policy.inputs), self.constants
         self.activation = activations.NAMES[policy.network.activation_code]
         first, *later, output = (policy.weights[matrix.name] for matrix in policy.layout.matrices)
-        constants = np.array([policy.clock[step], 1.0])
         self.layers = [(first[:, :size], first[:, size:] @ constants), *((w[:, :-1], w[:, -1]) for w in later)]
         scale, offset = policy.outputs.scale[: len(output)], policy.outputs.offset[: len(output)]
         self.linear, self.head = output[:, :size] * scale[:, None], output[:, size + 2 :] * scale[:, None]
@@ -49,9 +80,6 @@ class Feedforward:
     def value(self, x: Any) -> Any:
         return self.outputs(x)[..., 0]
 
-    def gradient(self, x: Any) -> Any:
-        return self.value_and_gradient(x)[1]
-
     def jacobian(self, x: Any) -> Any:
         """Of every output, with shape (..., outputs, dim)."""
         tangents = np.eye(len(self.inputs))
@@ -59,6 +87,24 @@ class Feedforward:
             tangents = activations.reference_chain(self.activation, z, weights @ tangents)
         return (self.linear + self.head @ tangents) * self.inputs.inverse_scale
 
-    def hessian(self, x: Any) -> Any:
-        rows = self.jacobian(x)[..., 1:, :]
-        return (rows + np.swapaxes(rows, -1, -2)) / 2
+    def _gradient_jacobian(self, x: Any) -> Any:
+        return self.jacobian(x)[..., 1:, :]
+
+
+class _Written(Feedforward):
+    """A value network that is written in NumPy. Its gradient is its own, and its Hessian is for a traced point."""
+
+    def __init__(self, policy: Policy, step: int = 0) -> None:
+        super().__init__(policy, step)
+        assert isinstance(policy.network, Valued)
+        self.network, self.weights = policy.network, policy.weights
+        self.scale, self.offset = policy.outputs.scale[0], policy.outputs.offset[0]
+
+    def value_and_gradient(self, x: Any) -> tuple[Any, Any]:
+        inputs = np.concatenate([self.inputs(x), np.broadcast_to(self.constants, (*x.shape[:-1], 2))], axis=-1)
+        value, slopes = self.network.value_and_slopes(self.weights, inputs)
+        return self.offset + self.scale * value, slopes * (self.scale * self.inputs.inverse_scale)
+
+    def _gradient_jacobian(self, x: Any) -> Any:
+        """Each slope is taken at a copy of the point, so one pass back gives all their gradients."""
+        return value_and_slope(lambda copies: np.trace(self.gradient(copies)), np.tile(x, (len(x), 1)))[1]

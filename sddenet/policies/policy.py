@@ -292,6 +292,7 @@ def new_policy(
         bound = math.sqrt(6 / (matrix.rows // matrix.gates + weighted.sum()))
         drawn = rng.uniform(-bound, bound, (matrix.rows, matrix.cols)) * weighted
         policy.weights[matrix.name] = 0 * drawn if matrix is layout.output and not network.plain else drawn
+    network.initialised(policy.weights, rng)
     return policy
 
 

@@ -103,7 +103,10 @@ class _Emitter:
         for node in graph.nodes:
             if node.op == "dense" and home:
                 self.adjoints[node], self.layers[node] = self.rows(node, {}, own), home.first_layer + len(self.layers)
-                self.result.layers.append((node.detail, self.values[node.args[0]].start, self.adjoints[node].start))
+                sides = self.values[node.args[0]].start, self.adjoints[node].start
+                # A transposed use adds the same outer product to the gradient, with its factors exchanged.
+                source, target = sides[::-1] if node.detail.transposed else sides
+                self.result.layers.append((node.detail, source, target))
             elif node.op == "parameter" and (everything or node.detail == PREPARED):
                 self.adjoints[node] = self.values[node]._replace(buffer="adj_past")
             elif node.op == "term" or (node.op == "input" and node.detail in ("u", "inputs", *["noise"] * everything)):
@@ -180,11 +183,11 @@ class _Emitter:
         self.writer.call("pick_adjoint", self.adjoints[node.args[0]], g, index, node.size)
 
     def dense(self, node: Node, y: Place, source: Place) -> None:
-        self.writer.call("layer_forward", y, source, "tile", self.layers[node], across=True)
+        self.writer.call("layer_forward", y, source, "tile", self.layers[node], node.detail.transposed, across=True)
 
     def dense_adjoint(self, node: Node, g: Place, source: Place) -> None:
         if target := self.adjoints.get(node.args[0]):
-            self.writer.call("layer_adjoint", target, g, "tile", self.layers[node], across=True)
+            self.writer.call("layer_adjoint", target, g, "tile", self.layers[node], node.detail.transposed, across=True)
 
     def largest(self, node: Node, y: Place, source: Place) -> None:
         self.writer.call("largest_forward", y, source, node.size, source.size // node.size)

@@ -15,10 +15,11 @@ class Use(NamedTuple):
     rows: int
     cols: int
     repeats: int
+    transposed: bool = False  # whether it takes vectors of its `rows` to vectors of its `cols`
 
 
 class Weights:
-    """It offers `W @ vector`, `vectors @ W.T` with the vectors along the last axis, and some rows as `W[a:b]`."""
+    """It offers `W @ vector`, `vectors @ W.T` and `vectors @ W` along the last axis, and some rows as `W[a:b]`."""
 
     __array_ufunc__ = None
 
@@ -42,20 +43,20 @@ class Weights:
             raise TypeError("only a run of a trainable matrix's rows can be taken.")
         return Weights(self._start + first * self._cols, last - first, self._cols)
 
-    def _applied(self, vectors: Any, fits: bool) -> Traced:
-        array = lift(vectors)
-        if not fits or array.shape[-1:] != (self._cols,):
+    def _applied(self, vectors: Any, transposed: bool, fits: bool = True) -> Traced:
+        array, (taken, given) = lift(vectors), (self._rows, self._cols) if transposed else (self._cols, self._rows)
+        if not fits or array.shape[-1:] != (taken,):
             raise ValueError(f"cannot multiply shape {array.shape} and a trainable matrix of shape {self.shape}.")
         node = base = array.node
         while base.op == "view":
             base = base.args[0]
         if base.op in ("constant", "parameter"):  # the gradient reads a layer's input among the function's own values
             node = Node("positive", node.size, (node,))
-        use = Use(self._start, self._rows, self._cols, array.size // self._cols)
-        return Traced(Node("dense", use.repeats * use.rows, (node,), use), (*array.shape[:-1], use.rows))
+        use = Use(self._start, self._rows, self._cols, array.size // taken, transposed)
+        return Traced(Node("dense", use.repeats * given, (node,), use), (*array.shape[:-1], given))
 
     def __matmul__(self, vector: Any) -> Traced:
-        return self._applied(vector, not self._transposed and lift(vector).ndim == 1)
+        return self._applied(vector, self._transposed, lift(vector).ndim == 1)
 
     def __rmatmul__(self, vectors: Any) -> Traced:
-        return self._applied(vectors, self._transposed)
+        return self._applied(vectors, not self._transposed)

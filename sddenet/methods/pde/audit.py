@@ -106,7 +106,7 @@ class Audit:
     def _sums(self, steps: int, effort: int) -> tuple[Array, float]:
         """Each group's estimate of u(0, x₀) on a grid of `steps`, and the size of what it neglects."""
         equation, rng = self.equation.with_steps(steps), generator(self.fitter.seed, "audit", steps, effort)
-        dim, size, later = equation.dim, float(self.networks[0].outputs.scale[0]), self._network(0)
+        dim, size, later = equation.dim, abs(float(self.networks[0].outputs.scale[0])), self._network(0)
         quadrature = "trapezoid" if equation.pde.hamiltonian is None and self.mismatch is None else "euler"
         count, value = effort * int(np.clip(VALUES // dim, FEWEST, MOST)), float(later.value(equation.start))
         noises = dim if equation.pde.hamiltonian is None else 2 * dim

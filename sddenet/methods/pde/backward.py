@@ -23,7 +23,7 @@ from sddenet.model.pde import Equation
 from sddenet.optimisers.base import Optimiser
 from sddenet.optimisers.soap import Soap
 from sddenet.policies.feedforward import Feedforward
-from sddenet.policies.networks import MLP
+from sddenet.policies.networks import Network
 from sddenet.policies.policy import Policy
 from sddenet.support.checks import Array
 
@@ -67,10 +67,11 @@ class Backward:
         points = np.ascontiguousarray(self.paths.x[:, -1])
         return OneStep(points, self.dim, lambda *given: self._loss(*terminal_parts(self.equation, *given), scale))
 
-    def first_network(self, network: MLP) -> Policy:
+    def first_network(self, network: Network) -> Policy:
         points = np.ascontiguousarray(self.paths.x[:, -1])
         policy = self.fitter.network(self.terminal_problem(), network, points, self.paths.objective, self.size)
-        align_first_layer(self.equation, policy, points[::2])  # the paths come in mirrored pairs
+        if network.family == "feedforward":
+            align_first_layer(self.equation, policy, points[::2])  # the paths come in mirrored pairs
         return policy
 
     def step_problem(self, k: int, later: Policy, carried: Array | None, scale: float = math.inf) -> OneStep:

@@ -15,7 +15,7 @@ from sddenet.model.pde import Equation
 from sddenet.model.problem import Problem
 from sddenet.model.step import euler
 from sddenet.optimisers.base import Optimiser
-from sddenet.policies.networks import MLP
+from sddenet.policies.networks import Network
 from sddenet.policies.policy import Policy
 from sddenet.support.checks import Array
 
@@ -58,7 +58,7 @@ class DeepBsde:
         self.problem, self.fitter, self.paths, self.lengths = Shooting(equation), fitter, paths, [iterations]
         self.size = value_size(equation, paths)
 
-    def first_network(self, network: MLP) -> Policy:
+    def first_network(self, network: Network) -> Policy:
         return self.fitter.network(self.problem, network, self.paths.x[:, -1], self.paths.objective, self.size)
 
     def fit(self, state: SolveState, later: Policy, peak: float, earlier: Optimiser | None) -> Fit:

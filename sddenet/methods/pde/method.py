@@ -4,18 +4,17 @@ from __future__ import annotations
 
 import itertools
 import math
-from dataclasses import replace
-from typing import Any, cast
+from typing import Any
 
 import numpy as np
 
 from sddenet.engine.device import Device, dtype_name
-from sddenet.methods.fitting import Fit, Fitter, plain_mlp
+from sddenet.methods.fitting import Fit, Fitter
 from sddenet.methods.method import Context, Method, Progress, restored, with_saved
 from sddenet.model.pde import PDE, Equation
 from sddenet.optimisers.base import Optimiser
 from sddenet.policies.feedforward import Feedforward
-from sddenet.policies.networks import MLP, SlopedMLP, as_network
+from sddenet.policies.networks import as_network, network_from
 from sddenet.policies.policy import Policy
 from sddenet.results import provenance
 from sddenet.results.solution import Solution
@@ -24,8 +23,10 @@ from sddenet.support import checks, limits
 from .audit import Audit, Verdict
 from .backward import Backward
 from .choosing import chosen_method
+from .curvature import curvature_sign
 from .deep_bsde import DeepBsde
-from .paths import training_paths, with_rare_paths
+from .networks import default_network, resolved_network
+from .paths import pilot_paths, training_paths, with_rare_paths
 from .precision import resolving_dtype
 from .scheme import Scheme, SolveState
 
@@ -49,18 +50,6 @@ def _checked_quadrature(equation: Equation, method: str, rule: str | None) -> st
     return rule
 
 
-def default_network(method: str) -> MLP:
-    """The backward schemes differentiate their networks, and so need smooth ones."""
-    return MLP(activation="relu" if method == "deep-bsde" else "tanh")
-
-
-def _resolved_network(equation: Equation, network: Any) -> MLP:
-    if not plain_mlp(network):
-        raise ValueError("A PDE needs an sd.MLP with hidden layers. Only hidden, activation and lipschitz may be set.")
-    units = max(equation.dim + 10 + equation.dim % 2, 32)
-    return cast(MLP, replace(network, hidden=network.hidden or (units, units), window=0.0))
-
-
 def _raised(policy: Policy, change: float) -> Policy:
     """With `change` added to u, through its bias."""
     weights = policy.flat_weights()
@@ -78,9 +67,9 @@ class Solve(Method[Solution]):
         self.small = method != "deep-bsde"
         defaults = BACKWARD_DEFAULTS if self.small else SHOOTING_DEFAULTS
         asked |= {name: value for name, value in defaults.items() if asked[name] is None}
-        default = MLP(**saved.networks[0].network.chosen()) if saved else default_network(method)
-        plain = _resolved_network(self.equation, as_network(network, default))
-        self.network = SlopedMLP(**plain.chosen()) if method == "dbdp2" else plain
+        default = network_from(saved.settings["network"]) if saved else default_network(method)
+        plain = resolved_network(self.equation, as_network(network, default))
+        self.network = plain.sloped() if method == "dbdp2" or plain.family == "composed" else plain
         self.settings = {
             "method": method,
             "iterations": checks.whole("iterations", asked["iterations"], 1, limits.ITERATIONS),
@@ -96,6 +85,9 @@ class Solve(Method[Solution]):
         described = provenance.describe_pde(self.equation)
         self.equation.verify()
         self.settings["dtype"] = resolving_dtype(self.equation, self.settings["dtype"], device)
+        # A concave value is a convex one on a negative scale.
+        ends = pilot_paths(self.equation, device).x[::2, -1] if self.network.convex else None
+        self.sign = 1.0 if ends is None else curvature_sign(self.equation, ends)
         return described
 
     def _new_scheme(self) -> Scheme:
@@ -113,10 +105,8 @@ class Solve(Method[Solution]):
         settings, checkpoint, self.clock = self.settings, saved and saved.checkpoint, context.clock
         self.fitter = Fitter(context.device, settings["dtype"], settings["batch_size"], settings["seed"], context.poll)
         self.scheme = self._new_scheme()
-        self.starts, self.first = (
-            [0, *itertools.accumulate(self.scheme.lengths)],
-            self.scheme.first_network(self.network),
-        )
+        self.starts, first = [0, *itertools.accumulate(self.scheme.lengths)], self.scheme.first_network(self.network)
+        self.first = first.with_outputs(scale=self.sign * first.outputs.scale)
         self.current = restored(SolveState, checkpoint) if checkpoint else SolveState(carried=self.scheme.carried)
         self.fit = self._next_fit(self.current, None)
         self.last: tuple[SolveState, Verdict | str] | None = None

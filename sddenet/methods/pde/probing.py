@@ -19,14 +19,14 @@ WIDEST = 2.0
 DWARFING = 30.0  # times the terminal condition's spread: more than a network can grow by
 
 
-def _slopes(function: Callable[[Array], Any], steps: Array, x: Array) -> Array:
-    """Forward differences, with one row for each coordinate."""
+def forward_differences(function: Callable[[Array], Any], steps: Array, x: Array) -> Array:
+    """With one row for each coordinate."""
     at = function(x)
     return np.array([(function(x + move) - at) / step for move, step in zip(np.diag(steps), steps, strict=True)])
 
 
 def _terminal_gradient(equation: Equation, steps: Array, x: Array) -> Array:
-    return _slopes(lambda point: np.sum(equation.pde.terminal(point)), steps, x)
+    return forward_differences(lambda point: np.sum(equation.pde.terminal(point)), steps, x)
 
 
 def _probes(equation: Equation, paths: Array) -> list[tuple[float, Array]]:
@@ -83,13 +83,13 @@ def align_first_layer(equation: Equation, policy: Policy, points: Array) -> None
 def _variance_ratios(equation: Equation, t: float, x: Array, steps: Array) -> Array:
     """2 ∂H/∂u_ii over (σσᵀ)_ii, with the terminal condition standing in for u."""
     gradient_at = partial(_terminal_gradient, equation, steps)
-    u, gradient, hessian = np.sum(equation.pde.terminal(x)), gradient_at(x), _slopes(gradient_at, steps, x)
+    u, gradient, hessian = np.sum(equation.pde.terminal(x)), gradient_at(x), forward_differences(gradient_at, steps, x)
 
     def hamiltonian(diagonal: Array) -> float:
         return float(equation.number("hamiltonian", t, x, u, gradient, hessian + np.diag(diagonal)).value)
 
     zeros = np.zeros(len(x))
-    own = _slopes(hamiltonian, zeros + (STEP * abs(hessian).max() or STEP), zeros)
+    own = forward_differences(hamiltonian, zeros + (STEP * abs(hessian).max() or STEP), zeros)
     return 2 * own / [float(equation.curvature(t, x, np.diag(unit)).value) for unit in np.eye(len(x))]
 
 

@@ -8,7 +8,7 @@ from typing import Protocol
 
 from sddenet.methods.fitting import Fit
 from sddenet.optimisers.base import Optimiser
-from sddenet.policies.networks import MLP
+from sddenet.policies.networks import Network
 from sddenet.policies.policy import Policy
 from sddenet.support.checks import Array
 
@@ -26,7 +26,7 @@ class Scheme(Protocol):
     lengths: list[int]  # the iterations of each fit
     carried: Array | None  # into the first
 
-    def first_network(self, network: MLP) -> Policy: ...
+    def first_network(self, network: Network) -> Policy: ...
 
     def fit(self, state: SolveState, later: Policy, peak: float, earlier: Optimiser | None) -> Fit:
         """The fit that follows those in `state`, given the network and the optimiser of the last."""

@@ -10,14 +10,14 @@ from typing import Any
 from sddenet.methods.method import CHECKPOINT_EVERY, Options, Progress
 from sddenet.methods.runner import run
 from sddenet.model.pde import PDE
-from sddenet.policies.networks import MLP
+from sddenet.policies.networks import Network
 from sddenet.results.solution import Solution
 
 from .method import Solve
 
 
 def solve(
-    pde: PDE, method: str | None = None, network: MLP | None = None, *, rule: str | None = None,
+    pde: PDE, method: str | None = None, network: Network | str | None = None, *, rule: str | None = None,
     iterations: int | None = None, batch_size: int | None = None, learning_rate: float | None = None,
     seed: int | None = None, device: str = "auto", dtype: str | None = None, threads: int | None = None,
     progress: bool | None = None, callback: Callable[[Progress], Any] | None = None,

@@ -8,12 +8,18 @@ from typing import Any
 from sddenet.support import checks
 
 from .base import Network
+from .convex import Convex, SlopedConvex
 from .mlp import MLP, SlopedMLP
 from .recurrent import GRU, LSTM, PeepholeLSTM
 
-__all__ = ["GRU", "LSTM", "MLP", "NETWORKS", "Network", "PeepholeLSTM", "SlopedMLP", "as_network", "network_from"]
+__all__ = [
+    "GRU", "LSTM", "MLP", "NETWORKS", "VALUE_NETWORKS", "Convex", "Network", "PeepholeLSTM", "SlopedMLP",
+    "as_network", "network_from",
+]  # fmt: skip
 
-NETWORKS: dict[str, type[Network]] = {network.kind: network for network in (LSTM, GRU, PeepholeLSTM, MLP)}
+NETWORKS: dict[str, type[Network]] = {network.kind: network for network in (LSTM, GRU, PeepholeLSTM, MLP, Convex)}
+# Those of a PDE's solution.
+VALUE_NETWORKS: dict[str, type[Network]] = {network.kind: network for network in (MLP, SlopedMLP, SlopedConvex)}
 
 
 def network_from(settings: dict[str, Any], kinds: dict[str, type[Network]] = NETWORKS) -> Network:

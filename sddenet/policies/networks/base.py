@@ -7,6 +7,8 @@ import math
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
+import numpy as np
+
 from sddenet.model.traced import Model
 from sddenet.support import checks
 from sddenet.support.checks import Array
@@ -41,6 +43,8 @@ class Network:
     family: ClassVar[str]  # "recurrent", "feedforward" or "composed"
     reads_curves: ClassVar[bool] = False  # whether it takes known arrays whole, and not as part of its observation
     with_slopes: ClassVar[bool] = False  # whether its outputs are one value and then that value's gradient
+    convex: ClassVar[bool] = False  # whether its value is convex in its observation, for all weights
+    gives_controls: ClassVar[bool] = True  # or only a value
 
     def __post_init__(self) -> None:
         checks.choice("inputs", self.inputs, INPUTS)
@@ -70,6 +74,13 @@ class Network:
         The caller moves a window on.
         """
         raise NotImplementedError
+
+    def initialised(self, weights: dict[str, Array], rng: np.random.Generator) -> None:
+        """Change Glorot's weights and the zero biases in place, where they do not suit it."""
+
+    def sloped(self) -> Network:
+        """With the same weights as this one has for one output, which it follows with that output's gradient."""
+        raise TypeError(f"{self!r} cannot give its own gradient. Use sd.MLP or sd.Convex.")
 
     def seeded(self, state_dim: int) -> int:
         """Units whose state starts from the oldest x."""

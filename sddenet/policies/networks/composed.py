@@ -45,7 +45,21 @@ class Composed(Network):
         return Layout(Cell(0, controls, 0, hidden), observed, output)
 
     def cell(self, inputs: int, window: int) -> Cell:
-        return self.layout(inputs - 2, window, 1).cell
+        """Its rows follow from its graph, and its matrices from `layout`."""
+        return Cell(0, 0, 0, [])
+
+
+@dataclass(frozen=True)
+class Valued(Composed):
+    """One that can stand for a value function. Its gradient is written beside its value."""
+
+    def value_and_slopes(self, weights: dict[str, Any], inputs: Any) -> tuple[Any, Any]:
+        """For inputs along the last axis. The slopes are in the observation alone."""
+        raise NotImplementedError
+
+    def outputs(self, weights: dict[str, Any], inputs: Any, channels: Any) -> Any:
+        value, slopes = self.value_and_slopes(weights, inputs)
+        return np.append(value, slopes) if self.with_slopes else value.reshape(1)
 
 
 class Graphs(NamedTuple):

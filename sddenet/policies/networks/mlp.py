@@ -76,6 +76,9 @@ class MLP(Network):
         hidden, _ = hidden_layers(self.activation, layers, np.append(carry, inputs[:-1]))
         return hidden if layers else np.zeros(0), carry, memory
 
+    def sloped(self) -> Network:
+        return SlopedMLP(**self.chosen())
+
     @property
     def activation_code(self) -> int:
         return activations.NAMES.index(self.activation)
