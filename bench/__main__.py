@@ -19,7 +19,7 @@ from .accuracy.hard.picture import wall_command
 from .accuracy.hard.table import hard_command
 from .device import gpu, neon
 from .harness.cases import PAPER, Case
-from .harness.feature_cases import FEATURES, FeatureCase
+from .harness.feature_cases import BATCHES, FEATURES, FeatureCase
 from .harness.settings import OURS_ON_AVX2
 from .rivals import FRAMEWORKS
 from .speed import pde_steps, scaling, steps, waiting
@@ -149,7 +149,7 @@ def pde_steps_command(**options: Any) -> None:
 @_out("features")
 def features_command(names: Sequence[str], turns: int, out: Path) -> None:
     """Time a step with each feature of the problem language beside JAX."""
-    cases = [FeatureCase(name) for name in dict.fromkeys(names)]
+    cases = [FeatureCase(name, BATCHES.get(name, Case.batch)) for name in dict.fromkeys(names)]
     steps.beside_jax("A training step of an LSTM of 16 units, on 50 time steps", cases, turns, out)
 
 

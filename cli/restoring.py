@@ -89,7 +89,7 @@ def _changes(then: Values, problem: Any, source: Any, carried: Values, values: V
     now = provenance.describe(Model(problem))
     parts = provenance.computed_differences(then, now)
     if parts and values:
-        restored = {name: then["parameters"][name] for name in values if name in then["parameters"]}
+        restored = {name: old for name, old in then["parameters"].items() if name in values and is_stored(old)}
         with suppress(ValueError, TypeError):  # then all are named
             before = provenance.describe(Model(assemble(source, carried | restored)))
             parts = [part for part in parts if part in provenance.computed_differences(then, before)]

@@ -17,6 +17,8 @@ ROOT = Path(__file__).parents[1]
         ("docs/tutorial.md", "heating.png"),
         ("docs/delays.md", "harvest.h5"),
         ("docs/pdes.md", "reaction.h5"),
+        ("docs/families.md", "family.h5"),
+        ("docs/populations.md", "banks.h5"),
         ("docs/methods.md", "steering.png"),
     ],
 )

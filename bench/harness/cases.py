@@ -80,6 +80,7 @@ class Case:
     def parity_inputs(self) -> tuple[Policy, Array, Array]:
         """Weights, histories and noise. No bias is zero, and a ReLU output is live, so that every term counts."""
         (model, policy), rng, paths = self.build(), np.random.default_rng(1), min(self.batch, 128)
+        paths = -(-paths // model.population) * model.population
         policy = policy.with_weights(policy.flat_weights() + 0.01 * rng.standard_normal(policy.parameter_count))
         if policy.network.output == "relu":
             output = policy.weights["output"]

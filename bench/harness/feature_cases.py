@@ -141,6 +141,17 @@ class Expression(Plant):
         return u + (x * np.exp(-x)).integral(self.kernel, self.longest, "trapezoid")
 
 
+class Population(Plant):
+    population = 64
+
+    def push(self, t: float, x: Any, u: Any) -> Any:
+        return u + np.tanh(sd.mean(x))
+
+
+class LargePopulation(Population):
+    population = 4096
+
+
 FEATURES: dict[str, type[Plant]] = {
     "none": Plant,
     "transition": Transition,
@@ -156,7 +167,10 @@ FEATURES: dict[str, type[Plant]] = {
     "time-lag": TimeLag,
     "state-lag": StateLag,
     "expression": Expression,
+    "population": Population,
+    "large-population": LargePopulation,
 }
+BATCHES = {"population": 512, "large-population": 8192}  # of whole populations; the others have the usual one
 
 
 @dataclass(frozen=True)

@@ -170,6 +170,12 @@ class Expression(Delayed):
         return (weights.astype(x.dtype)[:, None] * window).sum(0)
 
 
+class Population(Plant):
+    def push(self, k: Any, x: Any, u: Any, kept: Any) -> tuple[Any, Any]:
+        members = self.p.population
+        return (u.reshape(-1, members) + jnp.tanh(x.reshape(-1, members).mean(1, keepdims=True))).ravel(), kept
+
+
 PLANTS: dict[str, type[Plant]] = {
     "none": Plant,
     "transition": Transition,
@@ -185,6 +191,8 @@ PLANTS: dict[str, type[Plant]] = {
     "time-lag": TimeLag,
     "state-lag": StateLag,
     "expression": Expression,
+    "population": Population,
+    "large-population": Population,
 }
 
 

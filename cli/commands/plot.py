@@ -21,7 +21,9 @@ def _load(path: str, *kinds: str) -> Any:
 
 @click.command()
 @click.argument("files", nargs=-1, required=True)
-@click.option("--kind", metavar="KIND", help="overview, curves, paths, fans, distribution, values, policy or sweep.")
+@click.option(
+    "--kind", metavar="KIND", help="overview, curves, paths, fans, population, distribution, values, policy or sweep."
+)
 @click.option(
     "--x", metavar="NAME", help="For curves, iteration (default) or seconds. For a sweep, a name on its grid."
 )

@@ -23,6 +23,11 @@ from sddenet.tracing.graph import Graph, Node
 
 VALUES = 2**17  # states and controls in one pilot, at most
 ROUGH_PATHS, FEWEST_PATHS, MOST_PATHS, RECORDED_PATHS = 32, 64, 1024, 256
+PAIRS, SCORED_MEMBERS, RECORDED_MEMBERS = (
+    16,
+    2**13,
+    2**17,
+)  # of populations, unless they would have more members than these
 
 
 class Pilot:
@@ -31,8 +36,14 @@ class Pilot:
         self.sampler = Sampler(model, seed, "pilot", "float64", paired=True)
         affordable = VALUES // (model.steps * (model.n + model.m)) // FEWEST_PATHS * FEWEST_PATHS
         self.paths, device = int(np.clip(affordable, FEWEST_PATHS, MOST_PATHS)), Device("cpu", "", 1)
-        self.scorer = Scorer(model, self.sampler, self.paths, device, risk, poll=poll)
+        self.scorer = Scorer(
+            model, self.sampler, self._with_populations(self.paths, SCORED_MEMBERS), device, risk, poll=poll
+        )
         self.paths = self.scorer.paths
+
+    def _with_populations(self, paths: int, most: int) -> int:
+        """Enough to show how what members share varies."""
+        return self.sampler.whole(paths, min(PAIRS, max(most // self.sampler.unit, 1)))
 
     @cached_property
     def engine(self) -> CpuEngine:
@@ -75,7 +86,8 @@ class Pilot:
         return self._biases(self.engine.gradient(self.sampler, range(self.paths)).gradient) / self.paths
 
     def record(self, policy: Policy | Rule | Graph, fewest: int = 0) -> Recording:
-        return self._engine(policy).record(self.sampler, range(max(min(self.paths, RECORDED_PATHS), fewest)))
+        paths = self._with_populations(max(min(self.paths, RECORDED_PATHS), fewest), RECORDED_MEMBERS)
+        return self._engine(policy).record(self.sampler, range(paths))
 
     def leaves(self, policy: Policy | Graph) -> Callable[[int, Node], Array]:
         return self._engine(policy).leaves(self.sampler, range(self.paths))

@@ -26,6 +26,7 @@ KINDS = {  # and the options that each takes
     "curves": ("x",),
     "paths": ("names", "paths"),
     "fans": ("names",),
+    "population": ("names",),
     "distribution": (),
     "values": ("paths",),
     "policy": ("names", "times", "ranges"),
@@ -160,7 +161,12 @@ def _of_run(
         if not values:
             raise ValueError("The global method learns no value function. Train with --method hybrid for one.")
         return values
-    rows = _signals(result, panels.quantile_fan if fans else partial(panels.sample_paths, paths=count), names)
+    panel: Callable[..., None] = panels.quantile_fan if fans else partial(panels.sample_paths, paths=count)
+    if "mean_x" in result.samples and (kind == "population" or (kind == "overview" and paths is None)):
+        panel = panels.population_fan
+    elif kind == "population":
+        raise ValueError("This problem has no members that interact. Plot its fans.")
+    rows = _signals(result, panel, names)
     return [[*_curves(_groups(result), x)[0], histogram], *rows, *values] if kind == "overview" else rows
 
 
@@ -189,8 +195,8 @@ def plot(
 ) -> Figure:  # fmt: skip
     """A figure of one run, of several, of a sweep or of a generator, which is also saved if a `path` is given.
 
-    kind   "overview", "curves", "paths", "fans", "distribution", "values", "policy" or "sweep". Default: by the
-           source.
+    kind   "overview", "curves", "paths", "fans", "population", "distribution", "values", "policy" or "sweep".
+           Default: by the source.
     x      For curves, "iteration" or "seconds". For a sweep, one of the grid's names.
     names  The states and controls to show. Default: the first five of each, or a generator's first three.
     paths  How many sample paths to show. Default: 3.

@@ -14,7 +14,7 @@ from matplotlib.colors import Normalize
 from matplotlib.lines import Line2D
 from matplotlib.ticker import MaxNLocator
 
-from sddenet.results.result import Result
+from sddenet.results.result import PERCENTS, Result
 from sddenet.results.solution import Solution
 from sddenet.results.sweep import Sweep, error_bar
 from sddenet.support.text import label, shown
@@ -122,6 +122,20 @@ def quantile_fan(axes: Axes, result: Result, signal: str, component: int, name: 
     if f"reference_{signal}" in result.samples:
         median = _percentiles(_over_time(result, f"reference_{signal}", component)[0], 50)
         entries["reference's median"] = axes.plot(t, median, ":", color="0.2", **joining)[0]
+    label_axes(axes, "time", name, entries if legend else None)
+
+
+def population_fan(axes: Axes, result: Result, signal: str, component: int, name: str, legend: bool) -> None:
+    """How one population's members are spread, beside the means of some others."""
+    t, (bands, joining) = result.samples["t"], _over_time(result, f"percentiles_{signal}", component)
+    means, entries = _over_time(result, f"mean_{signal}", component)[0], dict[str, Any]()
+    for index in range(len(PERCENTS) // 2):
+        style: dict[str, Any] = {"step": "post" if joining else None, "color": "C0", "alpha": 0.16, "linewidth": 0}
+        band = axes.fill_between(t, bands[index], bands[-1 - index], **style)
+        entries.setdefault(f"its members, {PERCENTS[0]} to {PERCENTS[-1]}%", band)
+    entries = {"a population's mean": axes.plot(t, means[0], color="C0", **joining)[0]} | entries
+    for mean in means[1:]:
+        entries["others' means"] = axes.plot(t, mean, color="0.25", linewidth=0.6, alpha=0.7, **joining)[0]
     label_axes(axes, "time", name, entries if legend else None)
 
 

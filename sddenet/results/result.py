@@ -21,6 +21,8 @@ from sddenet.support.text import plus_minus, table
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
+PERCENTS = 1, 5, 15, 25, 35, 50, 65, 75, 85, 95, 99  # of a population's members, in the samples
+
 
 class CurvePoint(NamedTuple):
     iteration: int

@@ -30,6 +30,10 @@ _KEYS = {  # that readers rely on
 _SOLUTION_FACTS = ("value", "error_estimate", "seconds", "finished")
 _SOLUTION_NETWORKS = {network.kind: network for network in (MLP, SlopedMLP)}
 _SAMPLE_AXES = {
+    "mean_x": ("population", "time", "state"),
+    "mean_u": ("population", "step", "control"),
+    "percentiles_x": ("percent", "time", "state"),
+    "percentiles_u": ("percent", "step", "control"),
     "t": ("time",),
     "x": ("path", "time", "state"),
     "u": ("path", "step", "control"),

@@ -17,7 +17,7 @@ from .terms import FOREVER, Expression, Term
 
 FADED = 30.0  # decay × time, beyond which an infinite memory has forgotten
 Times = Sequence[float] | Array
-BRANCHES = "it takes different branches at different times. Choose between them with np.where(t < ..., a, b)"
+BRANCHES = "it takes different branches at different times. Choose between arrays with np.where(t < ..., a, b)"
 
 
 class Mismatch(ValueError):

@@ -18,7 +18,7 @@ from sddenet.model.sampling import Sampler
 from sddenet.model.step import Rule
 from sddenet.model.traced import Model
 from sddenet.policies.policy import Policy, constant_policy
-from sddenet.results.result import Result
+from sddenet.results.result import PERCENTS, Result
 from sddenet.support.checks import Array
 from sddenet.support.errors import DivergenceError
 
@@ -26,6 +26,7 @@ from .descent import Descent
 
 SAMPLE_PATHS, SAMPLE_VALUES, SAMPLE_OBJECTIVES = 256, 2**17, 4096
 FEWEST_TEST_PATHS = 4096
+SHOWN_POPULATIONS, SHOWN_VALUES = 8, 2**22  # the first, unless their paths would hold more than the second
 
 
 def _samples(scorer: Scorer, policies: dict[str, Policy | Rule], objective: Array) -> dict[str, Array]:
@@ -41,6 +42,18 @@ def _samples(scorer: Scorer, policies: dict[str, Policy | Rule], objective: Arra
                 samples["history"] = sample.history.astype(np.float32)
         if model.stated.stop:
             samples[f"{prefix}stopped"] = sample.stopped
+    return samples | (_population_samples(scorer, policies[""]) if model.population > 1 else {})
+
+
+def _population_samples(scorer: Scorer, policy: Policy | Rule) -> dict[str, Array]:
+    """The first populations' means, and the first's percentiles."""
+    model, samples = scorer.model, {}
+    count = int(np.clip(SHOWN_VALUES // (model.population * model.steps * (model.n + model.m)), 1, SHOWN_POPULATIONS))
+    paths = trajectories(model, policy, scorer.sampler, min(count * model.population, scorer.paths), scorer.device)
+    for name, values in ("x", paths.x), ("u", paths.u):
+        whole = values.reshape(-1, model.population, *values.shape[1:])
+        samples[f"mean_{name}"] = whole.mean(axis=1)
+        samples[f"percentiles_{name}"] = np.percentile(whole[0], PERCENTS, axis=0)
     return samples
 
 

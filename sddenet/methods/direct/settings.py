@@ -9,6 +9,7 @@ from typing import Any
 from sddenet.engine.device import Device, dtype_name
 from sddenet.evaluation.scoring import TEST_PATHS
 from sddenet.kernels.targets.cpu.simd import host_simd
+from sddenet.model.family import Family
 from sddenet.model.problem import Problem
 from sddenet.model.risk import CVaR, Risk, as_risk
 from sddenet.optimisers import OPTIMISERS
@@ -19,7 +20,7 @@ from sddenet.support import checks, limits
 
 from . import presets
 
-BATCH = 128
+BATCH, FAMILY = 128, 4  # the latter times as many paths where parameters are known
 ASKED = ("iterations", "batch_size", "seed", "dtype", "risk", "learning_rate", "optimiser", "preset", "test_paths")
 
 
@@ -42,9 +43,10 @@ def _start(problem: Problem, policy: Any, preset: str | None) -> Network | Polic
     return presets.paper_network(problem, policy) if preset and isinstance(policy, Network) else policy
 
 
-def _default_batch(risk: Risk | None) -> int:
-    """A tail needs enough paths in it."""
-    return BATCH * min(max(round(risk.slope / 5), 1), 64) if isinstance(risk, CVaR) else BATCH
+def _default_batch(problem: Problem, risk: Risk | None) -> int:
+    """A tail needs enough paths in it, and so does the edge of a family."""
+    of_tail = min(round(risk.slope / 5), 64) if isinstance(risk, CVaR) else 1
+    return BATCH * max(of_tail, FAMILY if isinstance(problem, Problem) and Family(problem).known else 1)
 
 
 def resolve(problem: Problem, policy: Any, asked: dict[str, Any]) -> tuple[Network | Policy, Settings, dict[str, Any]]:
@@ -71,7 +73,7 @@ def resolve(problem: Problem, policy: Any, asked: dict[str, Any]) -> tuple[Netwo
         schedule = Schedule(iterations, 0.0, ((0, rate),) if rate else paper.rates)
     settings = Settings(
         seed=checks.whole("seed", given("seed", 0), 0),
-        batch_size=checks.whole("batch_size", given("batch_size", _default_batch(risk)), 1, limits.PATHS),
+        batch_size=checks.whole("batch_size", given("batch_size", _default_batch(problem, risk)), 1, limits.PATHS),
         dtype=dtype_name(given("dtype", "float32")),
         risk=risk,
         schedule=schedule,
