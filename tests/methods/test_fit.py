@@ -10,7 +10,6 @@ from numpy.testing import assert_allclose
 from scipy import stats
 
 import sddenet as sd
-from sddenet.methods.data.estimation import fit
 from sddenet.model import reference
 from sddenet.model.traced import Model
 from tests.helpers import make
@@ -103,16 +102,17 @@ def test_a_linear_model_gives_least_squares(guess):
     errors = np.sqrt(variance * np.diag(np.linalg.inv(design.T @ design)))
     sigma = math.sqrt(variance / 0.1)
     problem = Linear(*guess)
-    found = fit(problem, STATES, NAMES, CONTROLS)
+    found = sd.fit(problem, STATES, NAMES, CONTROLS)
     assert_allclose([found.values[name] for name in NAMES], [*weights, sigma], rtol=1e-7)
     assert_allclose([found.stderr[name] for name in NAMES], [*errors, sigma / math.sqrt(600)], rtol=1e-6)
     assert found.log_likelihood == pytest.approx(-150 * (math.log(2 * math.pi * variance) + 1))
     assert (found.problem.a, found.notes, problem) == (found.values["a"], [], Linear(*guess))
 
 
+@pytest.mark.slow
 def test_intervals_cover_the_truth_on_a_delayed_nonlinear_model():
     names, guess = ["log_production", "loss", "power", "sigma"], Blood(0.3, 0.5, 6.0, 0.3)
-    fits = [fit(guess, path, names) for path in blood(60)]
+    fits = [sd.fit(guess, path, names) for path in blood(60)]
     misses = np.array([[(one.values[n] - getattr(Blood, n)) / one.stderr[n] for n in names] for one in fits])
     assert 0.91 <= np.mean(abs(misses) < 1.96) <= 0.985
     assert_allclose(misses.std(axis=0), 1, atol=0.25)
@@ -123,31 +123,31 @@ def test_arrays_and_correlated_noise_give_the_regression_and_its_covariance():
     weights = np.linalg.lstsq(0.1 * x[:-1], np.diff(x, axis=0))[0]
     left = np.diff(x, axis=0) - 0.1 * x[:-1] @ weights
     covariance = left.T @ left / 400 / 0.1
-    found = fit(Coupled(np.zeros((2, 2), int), (1, 1), 0.0), x, ["matrix", "sizes", "rho"])
+    found = sd.fit(Coupled(np.zeros((2, 2), int), (1, 1), 0.0), x, ["matrix", "sizes", "rho"])
     assert_allclose(found.values["matrix"], weights.T, rtol=1e-5)
     assert_allclose(found.problem.sizes, np.sqrt(np.diag(covariance)), rtol=1e-6)
     assert found.stderr["rho"] == pytest.approx((1 - found.values["rho"] ** 2) / 20, rel=1e-5)
     assert found.stderr["matrix"].shape == (2, 2)
     assert isinstance(found.problem.sizes, tuple)
-    one = fit(Coupled(), x, "matrix[0, 1]")
+    one = sd.fit(Coupled(), x, "matrix[0, 1]")
     assert one.problem.matrix.tolist() == [[-1.0, one.values["matrix[0, 1]"]], [-0.3, -0.7]]
 
 
 def test_every_way_of_holding_the_data_gives_the_same_fit():
     x, _ = observed(Coupled())
-    expected = fit(Coupled(), x, "matrix").values["matrix"]
+    expected = sd.fit(Coupled(), x, "matrix").values["matrix"]
     table = pd.DataFrame({"remark": "fine", "flow": x[:, 1], "level": x[:, 0]}, pd.date_range("2020", periods=401))
     halves = [x[:151], x[150:]]
     indexed = pd.concat(dict(zip("ab", map(pd.DataFrame, halves), strict=True)))
     for data in x.tolist(), x[None], table, {"Flow": x[:, 1], "Level": x[:, 0]}, halves, indexed:
-        assert_allclose(fit(Coupled(), data, "matrix").values["matrix"], expected, rtol=1e-6)
+        assert_allclose(sd.fit(Coupled(), data, "matrix").values["matrix"], expected, rtol=1e-6)
 
 
 def test_controls_may_begin_at_time_zero_or_with_the_data():
-    expected = fit(Linear(), STATES, NAMES, CONTROLS).log_likelihood
+    expected = sd.fit(Linear(), STATES, NAMES, CONTROLS).log_likelihood
     by_row = np.concatenate([np.zeros(5), CONTROLS[:, 0], [7.0]])
     for controls in by_row, by_row[:-1], pd.Series(by_row), CONTROLS[None], CONTROLS[:, 0].tolist():
-        assert fit(Linear(), pd.Series(STATES[:, 0]), NAMES, controls).log_likelihood == pytest.approx(expected)
+        assert sd.fit(Linear(), pd.Series(STATES[:, 0]), NAMES, controls).log_likelihood == pytest.approx(expected)
 
 
 def test_parameters_that_act_only_together_are_named():
@@ -155,7 +155,7 @@ def test_parameters_that_act_only_together_are_named():
     type(problem).drift = lambda self, t, x, u: -self.k / self.m * x
     type(problem).diffusion = lambda self, t, x, u: self.s
     with pytest.warns(RuntimeWarning, match="cannot tell k and m apart"):
-        found = fit(problem, observed(problem, 1.0)[0], ["k", "m", "s"])
+        found = sd.fit(problem, observed(problem, 1.0)[0], ["k", "m", "s"])
     assert found.unidentified == [["k", "m"]]
     assert found.stderr["k"] == found.stderr["m"] == math.inf
     assert found.stderr["s"] == pytest.approx(found.values["s"] / math.sqrt(800))
@@ -164,7 +164,7 @@ def test_parameters_that_act_only_together_are_named():
 
 @pytest.mark.parametrize("guess", [0.7, 3])
 def test_a_delay_is_found_from_far_off(guess):
-    found = fit(Blood(delay=guess, loss=0.5, sigma=0.3), blood(1)[0], ["delay", "loss", "sigma"])
+    found = sd.fit(Blood(delay=guess, loss=0.5, sigma=0.3), blood(1)[0], ["delay", "loss", "sigma"])
     assert abs(found.values["delay"] - 2) < 3 * found.stderr["delay"] < 0.1
     values, levels = found.profiles["delay"]
     assert values[levels.argmax()] == 2.0
@@ -172,11 +172,11 @@ def test_a_delay_is_found_from_far_off(guess):
 
 def test_a_delay_between_two_steps_and_a_given_profile():
     x, u = observed(Linear(b=3.0, delay=0.44), shake=1.0)
-    found = fit(Linear(delay=0.2), x, [*NAMES, "delay"], u)
+    found = sd.fit(Linear(delay=0.2), x, [*NAMES, "delay"], u)
     assert abs(found.values["delay"] - 0.44) < 3 * found.stderr["delay"] < 0.04  # which rules out 0.4 and 0.5
-    given = fit(Linear(), x, NAMES, u, profile={"delay": [0.1, 0.44, 0.5]})
+    given = sd.fit(Linear(), x, NAMES, u, profile={"delay": [0.1, 0.44, 0.5]})
     assert given.values["delay"] == 0.44
-    assert given.log_likelihood == pytest.approx(fit(Linear(delay=0.44), x, NAMES, u).log_likelihood)
+    assert given.log_likelihood == pytest.approx(sd.fit(Linear(delay=0.44), x, NAMES, u).log_likelihood)
 
 
 def test_a_delay_that_counts_steps_stays_whole():
@@ -189,7 +189,7 @@ def test_a_delay_that_counts_steps_stays_whole():
             return 0.5 * x + sum(u.lag(k + 1) for k in range(self.lead)) + noise
 
     x, u = observed(Pipeline(5), shake=1.0)
-    assert fit(Pipeline(), x, "lead", u).problem == Pipeline(5)
+    assert sd.fit(Pipeline(), x, "lead", u).problem == Pipeline(5)
 
 
 @dataclass
@@ -204,7 +204,7 @@ class Price(sd.Problem):
 
 def test_a_transition_that_is_not_linear_in_its_noise_gets_its_exact_density():
     x = observed(Price(), 1.0)[0][:, 0]
-    returns, found = np.diff(np.log(x)), fit(Price(0.0, 0.05), x, ["mu", "sigma"])
+    returns, found = np.diff(np.log(x)), sd.fit(Price(0.0, 0.05), x, ["mu", "sigma"])
     assert_allclose([found.values["mu"], found.values["sigma"]], [2 * returns.mean(), 2**0.5 * returns.std()], 1e-6)
     assert found.stderr["mu"] == pytest.approx(2 * returns.std() / 200**0.5, rel=1e-4)
     exact = stats.lognorm.logpdf(x[1:], returns.std(), scale=x[:-1] * np.exp(returns.mean())).sum()
@@ -227,9 +227,9 @@ def test_dynamics_that_depend_on_time_go_on_beyond_the_horizon(sine):
 
     x, wave = observed(Forced())[0][:, 0], np.sin(0.1 * np.arange(200))
     expected = wave @ (np.diff(x[3:]) / 0.1 + x[:-4]) / (wave @ wave)
-    assert fit(Forced(0.0, 2.0, 20), x, "size").values["size"] == pytest.approx(expected)
+    assert sd.fit(Forced(0.0, 2.0, 20), x, "size").values["size"] == pytest.approx(expected)
     with pytest.raises(ValueError, match="as if it began at time 0"):
-        fit(Forced(), x[3:], "size")
+        sd.fit(Forced(), x[3:], "size")
 
 
 @dataclass
@@ -248,12 +248,12 @@ class Spring(sd.Problem):
 
 def test_components_without_noise_of_their_own_are_left_out():
     x, _ = observed(Spring(), 1.0)
-    found = fit(Spring(1.0, sigma=1.0), x, ["stiffness", "sigma"])
+    found = sd.fit(Spring(1.0, sigma=1.0), x, ["stiffness", "sigma"])
     expected = -x[:-1, 0] @ (np.diff(x[:, 1]) / 0.05 + x[:-1, 1]) / (x[:-1, 0] @ x[:-1, 0])
     assert found.values["stiffness"] == pytest.approx(expected)
     assert "leaves out place and echo" in found.notes[0]
     with pytest.raises(ValueError, match="speed acts only on components"):
-        fit(Spring(), x, ["speed", "sigma"])
+        sd.fit(Spring(), x, ["speed", "sigma"])
 
 
 def test_a_path_counts_until_it_stops_and_bounds_hold():
@@ -264,7 +264,7 @@ def test_a_path_counts_until_it_stops_and_bounds_hold():
     x = observed(Price(), 1.0)[0][:, 0]
     end = np.argmax(x > 20)
     x[end:] = x[end]
-    found = fit(Ruin(), x, ["mu", "sigma"], bounds={"sigma": (0.6, None)})
+    found = sd.fit(Ruin(), x, ["mu", "sigma"], bounds={"sigma": (0.6, None)})
     assert found.values["mu"] == pytest.approx(2 * np.log(x[end]) / end, rel=1e-5)
     assert (found.values["sigma"], len(found.residuals)) == (0.6, end)
 
@@ -284,13 +284,13 @@ def test_members_of_a_population_are_fitted_together():
     x = np.random.default_rng(0).normal(0, 0.3, (3, 4, 51)).cumsum(axis=-1)
     distance = (x.mean(axis=1, keepdims=True) - x)[..., :-1]
     expected = np.sum(distance * np.diff(x)) / np.sum(0.1 * distance**2)
-    assert fit(Flock(), x.reshape(12, 51, 1), "pull").values["pull"] == pytest.approx(expected)
+    assert sd.fit(Flock(), x.reshape(12, 51, 1), "pull").values["pull"] == pytest.approx(expected)
     with pytest.raises(ValueError, match="whole populations of 4"):
-        fit(Flock(), x.reshape(12, 51, 1)[:6], "pull")
+        sd.fit(Flock(), x.reshape(12, 51, 1)[:6], "pull")
 
 
 def test_a_model_that_does_not_fit_says_so():
-    assert "times the size of its noise" in fit(Linear(), 100 * STATES, ["a", "gain"], CONTROLS).notes[-1]
+    assert "times the size of its noise" in sd.fit(Linear(), 100 * STATES, ["a", "gain"], CONTROLS).notes[-1]
 
 
 class Clipped(Price):
@@ -331,12 +331,12 @@ class OwnNoise(Linear):
 )
 def test_what_cannot_be_fitted_is_refused(problem, data, names, controls, message):
     with pytest.raises((TypeError, ValueError), match=message):
-        fit(problem, data, names, controls)
+        sd.fit(problem, data, names, controls)
 
 
 def test_simulated_paths_go_straight_back_in():
     problem = replace(Linear(), horizon=3.0, steps=30)
     run = sd.simulate(problem, lambda t, x, u: np.sin(3 * t) - x, paths=200, threads=1)
     for data in np.concatenate([run.history[:, :-1], run.x], axis=1), run.x:
-        found = fit(replace(problem, a=0.0, gain=1.0), data, NAMES, run.u)
+        found = sd.fit(replace(problem, a=0.0, gain=1.0), data, NAMES, run.u)
         assert all(abs(found.values[name] - getattr(problem, name)) < 3.5 * found.stderr[name] for name in NAMES)

@@ -1,7 +1,9 @@
 """`fit_generator`, against the models that made its data."""
 
 import pickle
+import runpy
 from dataclasses import replace
+from pathlib import Path
 
 import h5py
 import numpy as np
@@ -13,14 +15,15 @@ from numpy.testing import assert_allclose, assert_array_equal
 from scipy import integrate, stats
 
 import sddenet as sd
+from bench.accuracy.data import KNOWN, Trader
 from sddenet.cli.commands.plot import plot
 from sddenet.methods.data import recurrent
-from sddenet.methods.data.generating import fit_generator
 from sddenet.model.traced import Model
 from sddenet.series.corrections import Network, corrected
 from sddenet.series.shocks import Shocks, student_log_density
 
-RETURNS = 100 * np.log(sp500.load()["Adj Close"]).diff().dropna()
+PRICES = sp500.load()["Adj Close"]
+RETURNS = 100 * np.log(PRICES).diff().dropna()
 
 
 def market(rows, seed=0):
@@ -44,12 +47,12 @@ MARKET, TRUTH = market(8000)
 
 @pytest.fixture(scope="module")
 def pair():
-    return fit_generator(pd.DataFrame(MARKET[:4000], columns=["lead", "follow"]))
+    return sd.fit_generator(pd.DataFrame(MARKET[:4000], columns=["lead", "follow"]))
 
 
 @pytest.fixture(scope="module")
 def index():
-    return fit_generator(RETURNS[:"2014"])
+    return sd.fit_generator(RETURNS[:"2014"])
 
 
 def test_it_beats_gjr_garch_on_the_sp500(index):
@@ -66,7 +69,7 @@ def test_the_network_learns_what_the_filters_cannot():
     values = errors.copy()
     for t in range(2, len(values)):
         values[t] += np.cos(2 * values[t - 1] * values[t - 2]) - 0.5
-    found = fit_generator(values[:3000])
+    found = sd.fit_generator(values[:3000])
     alone = replace(found, process=replace(found.process, network=None))
     best = stats.norm.logpdf(errors[3000:], scale=0.3).mean()
     with_network, without = (best - one.log_likelihood(values)[3000:].mean() for one in (found, alone))
@@ -85,7 +88,7 @@ def test_samples_have_the_tails_and_the_memory_of_the_data(pair):
 
 
 def test_noise_that_cannot_be_predicted_gets_no_structure():
-    found = [fit_generator(np.random.default_rng(seed).standard_t(5, 3000)).process for seed in range(5)]
+    found = [sd.fit_generator(np.random.default_rng(seed).standard_t(5, 3000)).process for seed in range(5)]
     parts = [(bool(one.network), len(one.filters.mean.lag), one.filters.variance.decay.any()) for one in found]
     assert np.sum(parts) <= 1  # each part is taken in by chance a few times in a hundred
     assert_allclose([one.shocks.freedom.item() for one in found], 5, atol=1.2)
@@ -143,15 +146,15 @@ def test_the_shocks_take_in_students_laws():
 
 def test_units_and_containers_change_nothing():
     whole = np.rint(100 * RETURNS[:600]).astype(int)
-    first = fit_generator(whole)
+    first = sd.fit_generator(whole)
     for data, unit in (whole.tolist(), 1), (whole.astype("Int64").to_frame(), 1), (whole.to_numpy() / 1e4, 1e-4):
-        found = fit_generator(data)
+        found = sd.fit_generator(data)
         assert_allclose(found.log_likelihood(data) + np.log(unit), first.log_likelihood(whole), atol=0.02)
         assert found.sample(0, 500, 9).std() == pytest.approx(unit * first.sample(0, 500, 9).std(), rel=0.01)
 
 
 def test_several_paths_are_learned_together():
-    found = fit_generator(MARKET[:3000, :1].reshape(60, 50, 1))
+    found = sd.fit_generator(MARKET[:3000, :1].reshape(60, 50, 1))
     assert found.process.filters.mean.lag.tolist() == [3]
     assert found.log_likelihood(MARKET[:100, :1].reshape(2, 50, 1)).shape == (2, 50)
 
@@ -182,9 +185,6 @@ def test_a_file_holds_it_whole_and_can_be_plotted(pair, tmp_path):
         sd.load(path)
 
 
-PRICES = sp500.load()["Adj Close"]
-
-
 @pytest.mark.parametrize(
     ("data", "message"),
     [
@@ -209,4 +209,28 @@ PRICES = sp500.load()["Adj Close"]
 )
 def test_data_that_are_no_series_of_increments_are_refused(data, message):
     with pytest.raises((TypeError, ValueError), match=message):
-        fit_generator(data)
+        sd.fit_generator(data)
+
+
+@pytest.mark.slow
+def test_a_policy_trained_on_a_generator_gets_most_of_the_attainable_gain():
+    draw = KNOWN["autoregression"]
+    generator = sd.fit_generator(draw(np.random.default_rng(0), 1, 5000))
+    policy = sd.train(Trader(generator.sample), iterations=400, test_paths=256, threads=1).policy
+    fresh = draw(np.random.default_rng(1), 8192, Trader.steps)
+    # The best policy for one who knew the true mean and variance of every return, from the second on.
+    mean, variance, best = 0.05 + 0.2 * fresh[:, :-1, 0], 1.0, []
+    for t, errors in enumerate((fresh[:, 1:, 0] - mean).T):
+        best.append(mean[:, t] / (mean[:, t] ** 2 + variance) * fresh[:, t + 1, 0])
+        variance = 0.05 + 0.85 * variance + 0.1 * errors**2
+    constant = fresh.mean() ** 2 / np.mean(fresh**2) / 2
+    attainable = np.mean(np.array(best) - np.array(best) ** 2 / 2) * 39 / 40 - constant
+    assert sd.evaluate(Trader(draw), policy, noise=fresh, threads=1).mean - constant > 0.9 * attainable
+
+
+@pytest.mark.slow
+def test_the_example_hedges_as_well_as_delta_out_of_sample(tmp_path, monkeypatch):
+    example = runpy.run_path(str(Path(__file__).parents[2] / "examples" / "learned_hedging.py"))
+    monkeypatch.chdir(tmp_path)
+    losses = example["main"](iterations=150)
+    assert losses["learned"] < 1.15 * losses["delta"] < losses["none"] / 2

@@ -69,6 +69,20 @@ def test_a_real_gain_is_kept_with_an_error_bar_that_covers_the_truth():
     assert np.nanmax(result.curve["holdout"]) == pytest.approx(result.holdout.mean, abs=0.015)
 
 
+@pytest.mark.slow
+def test_a_chance_constraint_holds_beyond_the_training_data():
+    class Careful(Trader):
+        chance = 0.05
+
+        def constraint(self, t, x):
+            return x[1] + 1.5
+
+    result = sd.train(Careful(0, 2000, 0.5), holdout=Careful(3, 4000, 0.5), iterations=200, **QUICK)
+    truth = sd.evaluate(Careful(2, 100_000, 0.5), result.policy, paths=8192, threads=1)
+    assert truth.violations < 0.1
+    assert truth.mean > 0.08
+
+
 def test_a_run_resumes_to_the_same_bits_and_only_with_its_holdout(tmp_path):
     problem, held, out = Trader(memory=0.5), Trader(1, memory=0.5), tmp_path / "run.h5"
     whole = sd.train(problem, holdout=held, iterations=200, **QUICK)

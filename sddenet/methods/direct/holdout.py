@@ -23,6 +23,7 @@ from sddenet.results.result import Result
 from sddenet.support.checks import Array
 
 from .descent import Descent
+from .pricing import RARE
 from .resampling import independent_paths
 from .stages import Stages
 from .tailoring import judged_on
@@ -30,8 +31,10 @@ from .thinning import thinned
 
 WATCHED_PATHS = 2048
 EVIDENCE = 1.0  # standard errors of the held-out gain. More would often throw a real gain away with few data
+MILDER = np.linspace(1, 0.1, 10)  # factors on a policy's output layer, which take it towards its start
 
 EARLIER = "The policy is that of iteration {:,}, which did best on the held-out data."
+UNPRICED = "The search for a penalty fitted the training data alone, so an earlier or milder policy was kept."
 NO_GAIN = (
     "No policy beat the best constant control on the held-out data by more than its error bar, so the constant has "
     "taken its place. Any gain needs more data to be learned or shown."
@@ -82,6 +85,7 @@ class HoldoutState:
     kept_loss: float = math.inf
     concluded: bool = False
     no_gain: bool = False
+    priced: bool | None = None  # once a penalty has been found, whether the policy that came with it stands
 
 
 class Holdout:
@@ -100,7 +104,11 @@ class Holdout:
     def due(self) -> bool:
         descent, state = self.stages.descent, self.state
         unseen = len(state.losses) < len(descent.curve) and not descent.search_state.opening
-        return unseen or (descent.state.done and not state.concluded)
+        return unseen or (descent.state.done and not state.concluded) or self._price_is_found
+
+    @property
+    def _price_is_found(self) -> bool:
+        return self.stages.price is not None and self.stages.done and self.state.concluded and self.state.priced is None
 
     def curve(self) -> Array:
         """The objective with its penalty, at each point of the descent's curve."""
@@ -131,6 +139,9 @@ class Holdout:
     def advance(self) -> None:
         """Score the latest policy, and end the descent if that is due. Work that is cut short leaves no trace."""
         descent, state = self.stages.descent, self.state
+        if self._price_is_found:
+            self._state = self._after_pricing(state)
+            return
         if len(state.losses) < len(descent.curve):
             policy = replace(descent.policy, problem=None)
             with np.errstate(all="ignore"):
@@ -160,6 +171,24 @@ class Holdout:
         descent.state.best, descent.state.done = held if no_gain else kept, True
         return replace(state, concluded=True, no_gain=no_gain)
 
+    def _after_pricing(self, state: HoldoutState) -> HoldoutState:
+        """That search trains on, unwatched. Of its policy and earlier ones, keep the best that meets the constraint."""
+        descent, kept = self.stages.descent, state.kept
+        assert kept is not None
+        milder = [replace(kept, weights=kept.weights | {"output": share * kept.weights["output"]}) for share in MILDER]
+        held = held_at(kept, descent.state.constant)
+        policies = [held] if state.no_gain else [descent.state.best, *milder, held]
+        model = judged_on(self._like(descent.model))
+        scorer = self._scorer(model, "pricing", descent.dtype, 4 * WATCHED_PATHS)
+        target, paths = model.members.chance or RARE, min(independent_paths(model, descent.model), scorer.paths)
+        allowed, ranks = target + EVIDENCE * math.sqrt(target / paths), []
+        for scores in scorer.run_all([policy.on(model) for policy in policies]):
+            excess = max(np.mean(scores.shortfall > 0) - allowed, 0.0)
+            ranks.append((excess, scorer.costs(scores).mean()) if scores.finite.all() else (math.inf, 0.0))
+        chosen = ranks.index(min(ranks))
+        descent.state.best = policies[chosen]
+        return replace(state, priced=chosen == 0, no_gain=policies[chosen] is held)
+
     def add_evidence(self, result: Result, tested: Model) -> None:
         """The test again, on the held-out data. `tested` is the model of the first."""
         model, state = self._like(tested), self.state
@@ -174,5 +203,7 @@ class Holdout:
             result.holdout_constant = replace(other, **errors)
         if state.no_gain:
             result.notes.append(NO_GAIN)
-        elif state.concluded and state.kept_at < result.iterations:
+        elif state.priced is False:
+            result.notes.append(UNPRICED)
+        elif state.concluded and state.kept_at < result.iterations and not state.priced:
             result.notes.append(EARLIER.format(state.kept_at))
