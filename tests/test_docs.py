@@ -20,6 +20,7 @@ ROOT = Path(__file__).parents[1]
         ("docs/families.md", "family.h5"),
         ("docs/populations.md", "banks.h5"),
         ("docs/methods.md", "steering.png"),
+        ("docs/data.md", "returns.h5"),
     ],
 )
 @pytest.mark.slow

@@ -11,7 +11,6 @@ from functools import cached_property
 from typing import Any
 
 import numpy as np
-from scipy.linalg import block_diag
 
 from sddenet.support.checks import Array
 
@@ -67,6 +66,8 @@ class Network:
     @classmethod
     def average(cls, parts: Sequence[Network]) -> Network:
         """One network whose outputs are the mean of theirs. They must have the same size."""
+        from scipy.linalg import block_diag  # here, as every command imports this module
+
         units, gates = parts[0].units, []
         for rows in zip(*(np.split(part.gates, 4) for part in parts), strict=True):
             recurrent = block_diag(*(own[:, :units] for own in rows))

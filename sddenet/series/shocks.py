@@ -6,13 +6,14 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
-from scipy.special import gammaln
 
 from sddenet.support.checks import Array
 
 
 def _constants(freedom: Any, skew: Any) -> tuple[Any, Any, Any]:
     """Hansen's a, b and c, which give his skewed Student law a mean of zero and a variance of one."""
+    from scipy.special import gammaln  # here, as every command imports this module
+
     c = np.exp(gammaln((freedom + 1) / 2) - gammaln(freedom / 2)) / np.sqrt(np.pi * (freedom - 2))
     a = 4 * skew * c * (freedom - 2) / (freedom - 1)
     return a, np.sqrt(1 + 3 * skew**2 - a**2), c

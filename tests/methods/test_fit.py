@@ -179,6 +179,21 @@ def test_a_delay_between_two_steps_and_a_given_profile():
     assert given.log_likelihood == pytest.approx(sd.fit(Linear(delay=0.44), x, NAMES, u).log_likelihood)
 
 
+def test_a_periodic_control_leaves_a_delay_in_doubt():
+    @dataclass
+    class Late(sd.Problem):
+        delay: float = 2.0
+        horizon, steps = 200.0, 200
+
+        def transition(self, t, x, u, noise):
+            return u.lag(self.delay) + noise
+
+    u = np.tile([5.0, 0, 0, 0, 0, 0, 0], 30)
+    x = np.roll(u, 3) + np.random.default_rng(0).standard_normal(210)
+    with pytest.warns(RuntimeWarning, match="For delay, 2 and 9 fit about as well"):
+        assert sd.fit(Late(), x, "delay", u, bounds={"delay": (1, 12)}).stderr["delay"] > 3
+
+
 def test_a_delay_that_counts_steps_stays_whole():
     @dataclass
     class Pipeline(sd.Problem):

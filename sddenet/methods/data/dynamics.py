@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 
+from sddenet.model.delays import traced_signal
 from sddenet.model.recorder import Recorder
 from sddenet.model.step import euler, noise_shock, shaped
 from sddenet.model.traced import Model
@@ -18,31 +19,36 @@ from sddenet.tracing.array import Traced
 from sddenet.tracing.graph import Node, constant, ordered
 from sddenet.tracing.interpret import node_value
 from sddenet.tracing.terms import FOREVER, Term
+from sddenet.tracing.trace import record
 
 NOISE, TIME = "noise", "time"
 LINEAR = "positive", "negative", "add", "subtract", "view", "join", "sum"
 KEPT_TERMS = 16
 
 
-def traced_step(model: Model, problem: Any, steps: int, open_time: bool = False) -> Node:
+def traced_step(model: Model, problem: Any, steps: int | None) -> Node:
     """The next state of a `problem` that differs from the model's in its parameters, over so many steps.
 
-    With `open_time`, t is an input of the graph, which spares a call for every step. Not every method allows that.
+    Without `steps`, each method is called just once, with t as an input of the graph. Not every method allows that.
     """
     recorder, n = Recorder(model.n, model.m, model.noises, model.h, timeless=False), model.n
-    times = np.arange(1 if open_time else steps) * model.horizon / model.steps
 
-    def record(method: Any, call: Callable[..., Any]) -> Traced:
-        def timed(t: float, *signals: Any) -> Any:
-            value = call(Traced(Node("input", 1, (), TIME), ()) if open_time else t, *signals)
-            return shaped(value, n, f"shape ({n},), as state_dim = {n}")
+    def traced(method: Any, call: Callable[..., Any]) -> Traced:
+        def state(*arguments: Any) -> Any:
+            return shaped(call(*arguments), n, f"shape ({n},), as state_dim = {n}")
 
-        return Traced(recorder.record(method, timed, times), (n,))
+        def at_any_time() -> Any:
+            t, noise = Traced(Node("input", 1, (), TIME), ()), Node("input", model.noises, (), NOISE)
+            return state(t, recorder.x(), traced_signal("u", model.m, model.h, True, {}), Traced(noise, (noise.size,)))
+
+        if steps is None:
+            return Traced(record(method, at_any_time)[0][-1], (n,))
+        return Traced(recorder.record(method, state, np.arange(steps) * model.horizon / model.steps), (n,))
 
     if model.members.transition:
-        return record(problem.transition, lambda t, x, u, noise: problem.transition(t, x, u, noise.copy())).node
-    drift = record(problem.drift, lambda t, x, u, noise: problem.drift(t, x, u))
-    shock = record(problem.diffusion, lambda t, x, u, noise: noise_shock(problem.diffusion(t, x, u), noise, n))
+        return traced(problem.transition, lambda t, x, u, noise: problem.transition(t, x, u, noise.copy())).node
+    drift = traced(problem.drift, lambda t, x, u, noise: problem.drift(t, x, u))
+    shock = traced(problem.diffusion, lambda t, x, u, noise: noise_shock(problem.diffusion(t, x, u), noise, n))
     following: Node = euler(recorder.x(), model.h, drift, shock).node
     return following
 
@@ -150,7 +156,7 @@ class Transitions:
     def allows_open_time(self, problem: Any, following: Node) -> bool:
         """Whether the problem's step comes out the same with t as an input as it does when traced at every time."""
         with suppress(TypeError, ValueError, AttributeError):
-            opened = traced_step(self.model, problem, 1, open_time=True)
+            opened = traced_step(self.model, problem, None)
             one, other = (self.values(node, 0.1) - self.current for node in (opened, following))
             return bool(np.allclose(one, other, rtol=1e-9, atol=0.0, equal_nan=True))
         return False

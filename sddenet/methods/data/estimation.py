@@ -122,6 +122,9 @@ def _reported(
         covariance[place, place] += profiling.variance(profile, point[place], between)
         if np.ptp(profile.log_likelihood) == 0 and len(profile.values) > 1:
             covariance[place, place], groups = np.inf, [*groups, np.array([place])]
+        elif peaks := profiling.peaks_alike(profile):
+            values = listed([f"{peak:g}" for peak in peaks])
+            doubts.append(f"For {labels[place]}, {values} fit about as well. Give it `bounds`, or use richer data.")
         elif point[place] >= profile.values[-1] > profile.values[0] and point[place] < bounds[1][place]:
             doubts.append(f"{labels[place]} is the largest that was tried. Try larger values, with `profile`.")
     if pressed := [label for label, *own in zip(labels, point, *bounds, strict=True) if own[0] in own[1:]]:

@@ -30,12 +30,13 @@ class Likelihood:
 
     def __init__(self, unknowns: Unknowns, transitions: Transitions, start: Array) -> None:
         self.unknowns, self.model = unknowns, transitions.model
-        self._steps, self._open_time = len(transitions.steps), False
+        self._steps: int | None = len(transitions.steps)
         following = self.graph(start)
         nearby = self.defined_graph(_nudged(start)) or following  # a first guess of zero can hide a term
         self.reads_time = Expression(tuple(ordered([nearby]))).varies
         problem = unknowns.problem_at(start if nearby is following else _nudged(start))
-        self._open_time = transitions.allows_open_time(problem, nearby)
+        if transitions.allows_open_time(problem, nearby):
+            self._steps = None
         step = Step(following, transitions)
         residuals, covariance = step.at_rest()
         finite = np.isfinite(residuals).all(axis=1) & np.isfinite(covariance).all(axis=(1, 2))
@@ -67,7 +68,7 @@ class Likelihood:
         )
 
     def graph(self, point: Array) -> Node:
-        return traced_step(self.model, self.unknowns.problem_at(point), self._steps, self._open_time)
+        return traced_step(self.model, self.unknowns.problem_at(point), self._steps)
 
     def defined_graph(self, point: Array) -> Node | None:
         """None for values that the problem refuses, such as a negative delay."""

@@ -17,6 +17,7 @@ from .likelihood import Likelihood
 from .scoring import Maximum
 
 FURTHER, FEWEST_STEPS = 4, 40  # a delay is tried up to so many times its first guess, or to so many steps
+NEARLY = 3.0  # in log-likelihood
 ROUNDS = 4  # over several grids, one at a time
 
 
@@ -151,3 +152,11 @@ def variance(profile: Profile, value: float, between: bool) -> float:
     if between:
         distances[np.argsort(distances)[:2]] = 0
     return float(np.average(distances**2, weights=weights))
+
+
+def peaks_alike(profile: Profile) -> list[float]:
+    """If several peaks are nearly as high as the best, with valleys between, their values."""
+    levels = profile.log_likelihood
+    runs = np.split(np.arange(len(levels)), np.flatnonzero(np.diff(levels > levels.max() - NEARLY)) + 1)
+    peaks = [run[levels[run].argmax()] for run in runs if levels[run[0]] > levels.max() - NEARLY]
+    return [float(profile.values[peak]) for peak in peaks] if len(peaks) > 1 else []

@@ -41,19 +41,20 @@ class Scoring:
         self.density, self.low, self.high, self.sizes = density, low, high, sizes
         self._nudges = NUDGE * np.where(sizes > 0, sizes, 1.0)
 
-    def _derivative(self, point: Array, here: Gaussian, j: int) -> Gaussian:
-        """One-sided beside a bound, or beside values for which the problem is not defined."""
-        ends = []
+    def _derivative(self, point: Array, here: Gaussian, j: int, rough: bool) -> Gaussian:
+        """One-sided if it may be `rough`, beside a bound, or beside values for which the problem is not defined."""
+        ends: list[tuple[float, Gaussian]] = []
         for side in -1, 1:
             moved = point.copy()
             moved[j] = np.clip(point[j] + side * self._nudges[j], self.low[j], self.high[j])
-            there = self.density(moved) if moved[j] != point[j] else None
+            needless = moved[j] == point[j] or (rough and bool(ends) and ends[0][1] is not here)
+            there = None if needless else self.density(moved)
             defined = there is not None and all(np.isfinite(part).all() for part in there)
             ends.append((moved[j], there) if there is not None and defined else (point[j], here))
         (left, before), (right, after) = ends
         return Gaussian(*((b - a) / (right - left or 1.0) for a, b in zip(before, after, strict=True)))
 
-    def _score(self, point: Array, here: Gaussian) -> tuple[Array, Array]:
+    def _score(self, point: Array, here: Gaussian, rough: bool) -> tuple[Array, Array]:
         """The log-likelihood's gradient, and the information."""
         free, (count, size) = np.flatnonzero(self.low < self.high), here.residuals.shape
         needed = 8 * len(free) * (here.residuals.size + 2 * here.covariance.size)
@@ -61,7 +62,7 @@ class Scoring:
         whitener = here.whitener()
         white, shifts, stretches = applied(whitener, here.residuals), np.zeros((len(free), count * size)), {}
         for row, j in zip(shifts, free.tolist(), strict=True):
-            residuals, covariance = self._derivative(point, here, j)
+            residuals, covariance = self._derivative(point, here, j, rough)
             row[...] = applied(whitener, residuals).ravel()
             if covariance.any():
                 stretches[j] = whitener @ covariance @ whitener.swapaxes(1, 2)
@@ -111,7 +112,7 @@ class Scoring:
         """
         level, calm = here.log_likelihood(), 0
         for iteration in range(ITERATIONS if rival is None else ROUGH_ITERATIONS):
-            score, information = self._score(point, here)
+            score, information = self._score(point, here, rival is not None)
             self._renew_nudges(point, information, len(here.residuals))
             distance = float(score @ self._move(point, score, information, 0.0))
             precision = EXACT if rival is None else max(CLOSE, BEHIND * (rival - level))
