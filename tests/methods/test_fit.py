@@ -93,7 +93,9 @@ NAMES = ["a", "b", "gain", "sigma"]
 STATES, CONTROLS = observed(Linear(), shake=1.0)
 
 
-@pytest.mark.parametrize("guess", [(0, 0, 0, 1), (50.0, -9.0, 1e3, 1e-4), (1e-3, 1e-3, 1e-3, 1e3)])
+@pytest.mark.parametrize(
+    "guess", [(0, 0, 0, 1), (0.0, 0.0, 0.0, 0.0), (50.0, -9.0, 1e3, 1e-4), (1e-3, 1e-3, 1e-3, 1e3)]
+)
 def test_a_linear_model_gives_least_squares(guess):
     x, late = STATES[:, 0], np.append([0, 0], CONTROLS[:-2])
     design = 0.1 * np.column_stack([x[5:-1], -x[:-6], late])
@@ -333,7 +335,7 @@ class OwnNoise(Linear):
         (Linear(), np.where(np.arange(306) == 9, np.nan, STATES[:, 0]), "a", None, "missing.*row 9"),
         (Linear(), STATES, "a", CONTROLS[:99], "controls has 99 rows"),
         (Linear(), STATES, "a", lambda t, x, u: 0, "not a policy"),
-        (Linear(sigma=0.0), STATES, "sigma", None, "has no noise"),
+        (Linear(sigma=0.0), STATES, "a", None, "has no noise"),
         (Blood(), -blood(1)[0], "loss", None, "At row 20 of data"),
         (Price(), STATES + 0.01, "mu", None, "under any noise"),
         (Clipped(), observed(Clipped())[0], "mu", None, "clips its noise"),

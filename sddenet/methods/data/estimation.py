@@ -171,6 +171,7 @@ def fit(
         )
     with single_threaded_blas(), np.errstate(all="ignore"):
         likelihood = Likelihood(unknowns, transitions, start)
+        start = np.clip(likelihood.start, *limits)
         _require_clock(likelihood)
         likelihood.require_density(start, likelihood.transitions)
         for place in set(range(len(start))) - {grid.place for grid in grids}:

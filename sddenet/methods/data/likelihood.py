@@ -25,6 +25,10 @@ def _nudged(values: Array) -> Array:
     return np.where(values == 0, 1e-3, 1.001 * values)
 
 
+def _noisy_share(step: Step) -> float:
+    return float(pivots(step.at_rest().covariance).mean())
+
+
 class Likelihood:
     """Of the `components` that have noise of their own, on the transitions where they have it at the first guess."""
 
@@ -37,7 +41,10 @@ class Likelihood:
         problem = unknowns.problem_at(start if nearby is following else _nudged(start))
         if transitions.allows_open_time(problem, nearby):
             self._steps = None
-        step = Step(following, transitions)
+        step, other = Step(following, transitions), Step(nearby, transitions)
+        self.start = start
+        if _noisy_share(other) > _noisy_share(step):  # as with a first guess of zero for a deviation
+            self.start, step = np.where(start == 0, _nudged(start), start), other
         residuals, covariance = step.at_rest()
         finite = np.isfinite(residuals).all(axis=1) & np.isfinite(covariance).all(axis=(1, 2))
         if not finite.all():
@@ -47,7 +54,7 @@ class Likelihood:
         if not own.any():
             raise ValueError(
                 f"{self.model.name} has no noise at these values of its parameters, so it has no likelihood. "
-                "Give it some, with a deviation that is fitted too and starts above zero."
+                "Give it some, with a deviation that is fitted too."
             )
         if not step.linear and len(self.components) != self.model.noises:
             raise ValueError(

@@ -90,9 +90,11 @@ def profiled(
     likelihood: Likelihood, start: Array, bounds: tuple[Array, Array], grids: list[Grid]
 ) -> tuple[Array, dict[int, Profile]]:
     """The best point on the grids, and by place, each one's profile through it."""
-    graphs = (
-        likelihood.defined_graph(_at(start, grid.place, value)) for grid in grids for value in grid.values[[0, -1]]
-    )
+
+    def outermost(place: int, values: Array) -> Node | None:
+        return next(filter(None, (likelihood.defined_graph(_at(start, place, value)) for value in values)), None)
+
+    graphs = (outermost(grid.place, grid.values[::way]) for grid in grids for way in (1, -1))
     transitions = likelihood.with_past_for(likelihood.graph(start), *filter(None, graphs))
     if transitions.count <= len(start):
         raise ValueError("The longest delay to be tried leaves too few rows of data. Give `profile` shorter ones.")

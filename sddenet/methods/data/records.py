@@ -22,7 +22,7 @@ def _padded(paths: list[Array], rows: int) -> Array:
 
 
 def _require_same_times(data: Any, controls: Any) -> None:
-    """Two tables must begin or end together. A control's own label may be that of the row which it leads to."""
+    """If both have dates, the controls' must be among the data's, and reach its last step."""
     if not (hasattr(data, "iloc") and hasattr(controls, "iloc") and data.index.dtype.kind == "M"):
         return
     if controls.index.dtype.kind == "M" and not (
@@ -51,9 +51,11 @@ def _recorded_controls(model: Model, controls: Any, paths: int) -> list[Array] |
 
 
 def _origin(model: Model, lengths: list[int], recorded: list[Array] | None) -> int:
-    """The row of time 0. Controls for just the problem's steps show how long the history is."""
-    if recorded and {len(own) for own in recorded} == {model.steps} and min(lengths) == max(lengths) > model.steps:
-        return lengths[0] - 1 - model.steps
+    """The row of time 0. Controls for just the problem's steps show how long a delayed problem's history is."""
+    before = lengths[0] - 1 - model.steps
+    for_its_steps = recorded and {len(own) for own in recorded} == {model.steps} and len(set(lengths)) == 1
+    if for_its_steps and model.history_steps and 0 <= before <= model.steps:
+        return before
     return model.history_steps
 
 
