@@ -90,7 +90,7 @@ class Family:
         values = np.tile(self.typical, (paths, 1))
         for parameter in self.drawn:
             values[:, self.columns[parameter]] = parameter.draw(rng, paths) + self.shift[self.columns[parameter]]
-        self._check_assumptions(self.split(values))
+        self.check_assumptions(self.split(values))
         return values
 
     def split(self, values: Array) -> dict[Parameter, Array]:
@@ -100,7 +100,7 @@ class Family:
         """Each in its own shape."""
         return {self.names[one]: part.reshape(len(part), *one.shape) for one, part in self.split(values).items()}
 
-    def _check_assumptions(self, values: dict[Parameter, Array]) -> None:
+    def check_assumptions(self, values: dict[Parameter, Array]) -> None:
         for parameter in self.drawn:
             for condition in parameter.assumptions:
                 read = set(parameters_in([condition.output]))

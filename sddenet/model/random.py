@@ -20,7 +20,7 @@ TRIAL_PATHS = 7
 KINDS = "a frozen SciPy distribution, such as scipy.stats.uniform(0.95, 0.1), or a function of (rng, paths)"
 
 
-def _drawn(draw: Any, rng: np.random.Generator, paths: int) -> Any:
+def sample_of(draw: Any, rng: np.random.Generator, paths: int) -> Any:
     if hasattr(draw, "dist"):  # of one variable, though its arguments may be arrays
         return draw.rvs((paths, *np.shape(draw.support()[0] + draw.median())), random_state=rng)
     if hasattr(draw, "rvs"):
@@ -36,7 +36,7 @@ class Drawn(Parameter):
     def __init__(self, law: Any, known: bool) -> None:
         self.law, self.known = law, known
         with blaming(law):
-            shape = np.shape(_drawn(law, np.random.default_rng(0), TRIAL_PATHS))
+            shape = np.shape(sample_of(law, np.random.default_rng(0), TRIAL_PATHS))
             if not shape:
                 raise ValueError("it returned one number, and must return one for each path, as with size=paths.")
         size = checks.whole("the size of a Random parameter", math.prod(shape[1:]), 1, limits.VALUES)
@@ -47,7 +47,7 @@ class Drawn(Parameter):
         """A law may draw only whole populations, whose size is not known here."""
         while True:
             with calling(self.law):
-                values = checks.real_array("its result", _drawn(self.law, np.random.default_rng(0), paths))
+                values = checks.real_array("its result", sample_of(self.law, np.random.default_rng(0), paths))
             if len(values) or paths > limits.POPULATION:
                 return values.reshape(len(values), math.prod(self.shape))
             paths *= 8
@@ -55,7 +55,7 @@ class Drawn(Parameter):
     def draw(self, rng: np.random.Generator, paths: int) -> Array:
         """(paths, size)."""
         with calling(self.law):
-            values = checks.real_array("its result", _drawn(self.law, rng, paths))
+            values = checks.real_array("its result", sample_of(self.law, rng, paths))
             if values.shape != (paths, *self.shape):
                 raise ValueError(
                     f"it returned shape {values.shape} for {paths} paths. Draw a number or a curve for each, with "

@@ -19,7 +19,7 @@ from sddenet.support.errors import Untraceable
 from .graph import Node, constant
 from .operations import OPERATIONS
 from .parameters import VARIES, assume, is_parametric, on_samples
-from .recording import READ_AGAIN, STALE, current, is_counting, poses_to
+from .recording import READ_AGAIN, STALE, current, is_counting, make_room, poses_to
 
 FUNCTIONS: dict[str, Callable[..., Any]] = {}  # by NumPy or SciPy name; `functions` fills it in
 METHODS = "sum mean max min prod var std cumsum dot clip trace diagonal squeeze ravel repeat swapaxes any all round"
@@ -38,6 +38,7 @@ class Traced(NDArrayOperatorsMixin):
     def __init__(self, node: Node, shape: tuple[int, ...], boolean: bool = False) -> None:
         if node.size > limits.VALUES and not current().unlimited:
             raise ValueError(f"an array of shape {shape} is above the limit of {limits.VALUES:,} values.")
+        make_room(node.size)
         self._node, self.shape, self.boolean = node, shape, boolean
         self._base: tuple[Traced, Array, Node] | None = None
 
@@ -183,7 +184,7 @@ class Traced(NDArrayOperatorsMixin):
 
     def __getattr__(self, name: str) -> Any:
         """The methods of arrays, and the ufuncs, which NumPy looks for on the elements of object arrays."""
-        if name in METHODS.split() or isinstance(getattr(np, name, None), np.ufunc):
+        if name in METHODS.split() or name in current().functions or isinstance(getattr(np, name, None), np.ufunc):
             return lambda *args, **options: getattr(np, name)(self, *args, **options)
         if name in PAST_METHODS:
             if (past_of := current().past_of) is None:
@@ -213,6 +214,8 @@ class Traced(NDArrayOperatorsMixin):
 
     def astype(self, dtype: Any) -> Traced:
         if np.dtype(dtype).kind != "f" and not self.boolean:
+            if cast := current().functions.get("astype"):
+                return lift(cast(self, dtype))
             raise TypeError(
                 f"a value that depends on x or u cannot become {np.dtype(dtype)}. Use np.floor or np.where."
             )
@@ -287,6 +290,8 @@ def _takes(function: Callable[..., Any] | None, option: str) -> bool:
 
 def _dispatch(name: str, function: Any, args: Any, options: dict[str, Any]) -> Any:
     what = f"`{name}`"
+    if own := current().functions.get(name):
+        return own(*args, **options)
     if name in FUNCTIONS or name in OPERATIONS:
         unknown = [option for option in options if not _takes(FUNCTIONS.get(name), option)]
         if not unknown:

@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+import math
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from contextvars import ContextVar
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from types import FrameType
 from typing import Any
 
@@ -35,6 +36,9 @@ class Recording:
     asked_control: bool = False  # for it, when it is not
     lending: bool = False  # whether it may then be used all the same, for expressions whose past is read
     unlimited: bool = False  # whether arrays may be larger than a kernel could hold, in a graph that is never compiled
+    # For a method that draws random numbers; see `draws`.
+    functions: Mapping[str, Callable[..., Any]] = field(default_factory=dict)  # that come before the usual ones
+    room: float = math.inf  # for the values of all its arrays together
 
 
 _current: ContextVar[Recording | None] = ContextVar("recording", default=None)
@@ -42,6 +46,14 @@ _current: ContextVar[Recording | None] = ContextVar("recording", default=None)
 
 def current() -> Recording:
     return _current.get() or Recording()
+
+
+def make_room(size: int) -> None:
+    """For a new array, which takes as long to record as some hundreds of values more."""
+    if state := _current.get():
+        state.room -= size + 512
+        if state.room < 0:
+            raise ValueError("it takes too many operations to trace.")
 
 
 @contextmanager
