@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import atexit
+import gc
 import warnings
 from typing import Any
 
@@ -20,6 +22,8 @@ from .commands.sweep import sweep
 from .commands.train import train
 from .encoding import spell_out_missing_characters
 
+YOUNG_OBJECTS = 50_000  # between two searches for cycles, where imports alone would set off hundreds
+
 
 def _speaks() -> bool:
     from sddenet.support.mpi import speaks
@@ -35,6 +39,8 @@ def _show_warning(message: Warning | str, *details: Any, **more: Any) -> None:
 class _Group(click.Group):
     def main(self, *arguments: Any, **options: Any) -> Any:
         spell_out_missing_characters()
+        gc.set_threshold(YOUNG_OBJECTS)
+        atexit.register(gc.freeze)  # or Python would search every module for cycles as it ends
         return super().main(*arguments, **options)
 
     def invoke(self, context: click.Context) -> Any:

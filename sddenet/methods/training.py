@@ -14,7 +14,6 @@ from sddenet.results.result import Result
 from sddenet.support import checks
 
 from .direct.method import GlobalMethod
-from .hybrid.method import HybridNow
 from .method import CHECKPOINT_EVERY, Method, Options, Progress
 from .runner import run
 
@@ -43,6 +42,8 @@ def training_method(
         raise ValueError("Only the global method takes a holdout. Use that, or score the result with sd.evaluate.")
     if given := [name for name, value in unused.items() if value]:
         raise ValueError(f"Hybrid-Now has no use for {' or '.join(given)}. Leave that out, or use the global method.")
+    from .hybrid.method import HybridNow  # here, as few runs need its modules
+
     return HybridNow(problem, policy, guide, critic, asked, saved)
 
 

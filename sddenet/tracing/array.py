@@ -167,7 +167,7 @@ class Traced(NDArrayOperatorsMixin):
             "and the like, and build arrays with np.array([a, b]) or by filling in np.zeros_like(x)."
         )
 
-    __int__ = __index__ = __complex__ = item = __float__
+    __int__ = __index__ = __complex__ = __round__ = item = __float__
 
     def __array_ufunc__(self, ufunc: Any, method: str, *inputs: Any, out: Any = None, **options: Any) -> Any:
         name = ufunc.__name__ if method == "__call__" else f"{ufunc.__name__}.{method}"

@@ -191,3 +191,15 @@ def test_help_loads_no_numerical_library():
     done = run(sys.executable, "-X", "importtime", *SDDENET[1:], "train", "--help")
     assert "--checkpoint-every" in done.stdout
     assert "numpy" not in done.stderr
+
+
+def test_the_default_command_imports_no_heavy_library(tmp_path):
+    script = (
+        "import sys; from sddenet.cli.main import main;"
+        "words = 'train --problem portfolio --iterations 2 --test-paths 8 --force --out run.h5'.split();"
+        "main(words, standalone_mode=False);"
+        "print([name for name in ('scipy', 'numba', 'matplotlib', 'pandas') if name in sys.modules])"
+    )
+    for _ in range(2):  # the first may compile
+        done = subprocess.run([sys.executable, "-c", script], cwd=tmp_path, capture_output=True, text=True, check=True)
+    assert done.stdout.splitlines()[-1] == "[]"
