@@ -37,7 +37,7 @@ setup(
         "cuda13": [NUMBA_CUDA.format("cu13"), "cupy-cuda13x[ctk]>=14"],
         "mpi": ["mpi4py>=4"],
         "onnx": ["onnx>=1.16"],
-        "bench": ["jax", "torch"],
+        "bench": ["arch", "jax", "torch"],
         "test": [
             "arch",
             "hypothesis",

@@ -17,7 +17,7 @@ _HOMES = {
     "model.random": ["Random"],
     "model.population": ["mean"],
     "model.control_sets": ["Simplex", "Choice", "Interval"],
-    "policies.networks": ["LSTM", "GRU", "PeepholeLSTM", "MLP"],
+    "policies.networks": ["Convex", "LSTM", "GRU", "PeepholeLSTM", "MLP"],
     "policies.policy": ["Policy"],
     "model.risk": ["CVaR", "Entropic", "MeanVariance"],
     "methods.training": ["train"],
@@ -44,6 +44,7 @@ __all__ = [
     "PDE",
     "CVaR",
     "Choice",
+    "Convex",
     "DivergenceError",
     "Entropic",
     "Fit",
@@ -91,7 +92,7 @@ if TYPE_CHECKING:
     from .model.random import Random
     from .model.risk import CVaR, Entropic, MeanVariance
     from .plotting.figures import plot
-    from .policies.networks import LSTM, MLP
+    from .policies.networks import LSTM, MLP, Convex
     from .policies.networks.recurrent import GRU, PeepholeLSTM
     from .policies.policy import Policy
     from .results.fit import Fit

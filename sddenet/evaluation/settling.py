@@ -31,6 +31,8 @@ UNSETTLED = (
     "no steady state, or a cost that grows faster than the discount. If it is only slow, give it more `steps`."
 )
 
+FEWEST_PAIRS = 8  # of populations
+
 
 class Window(NamedTuple):
     steps: int
@@ -65,7 +67,7 @@ class Probe(NamedTuple):
         """Paths that are not finite end the search, and are reported by whoever scores them."""
         short, long = model.over(steps), model.over(2 * steps)
         sampler = Sampler(long, self.seed, "settling", "float64", paired=True, history=self.history)
-        paths = int(np.clip(PROBE_STEPS // steps, FEWEST_PATHS, MOST_PATHS)) // 2 * 2
+        paths = sampler.whole(int(np.clip(PROBE_STEPS // steps, FEWEST_PATHS, MOST_PATHS)) // 2 * 2, FEWEST_PAIRS)
         with np.errstate(all="ignore"):
             before, after = (self._losses(one, policy, sampler, paths) for one in (short, long))
             change, error = mean_and_error(after - before, sampler.bundle)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -15,8 +16,10 @@ from sddenet.support.checks import Array
 from sddenet.tracing import recording
 from sddenet.tracing.array import Traced, lift
 from sddenet.tracing.graph import Node, copied, ordered
-from sddenet.tracing.parameters import assume, is_parametric, on_samples
+from sddenet.tracing.parameters import is_parametric
 from sddenet.tracing.terms import FOREVER, STATE, Expression, Term, quadrature_weights, reaching
+
+from .varied_delays import longest_delay, memory_by_decay, weighted_by_lags
 
 QUADRATURES = ("midpoint", "trapezoid")
 ONE_DELAY = "Read each component with its own, as in x[0].lag(d)."
@@ -45,13 +48,20 @@ def _varies(array: Any) -> str:
     return "depends on a parameter that varies" if is_parametric(array.node) else "depends on the state or the control"
 
 
-def _longest(name: str, delay: Traced, h: float) -> float:
-    """Of a delay that parameters decide: a step beyond the draws that are known."""
-    draws = on_samples(delay.node)
-    checks.number(name, draws.min(), 0)
-    longest = (math.floor(draws.max() / h) + 1) * h
-    assume(np.all((delay >= 0) & (delay <= longest)).node)  # type: ignore[attr-defined]
-    return longest
+def _is_varied(value: Any) -> bool:
+    """Whether it is a number or an array that only parameters decide."""
+    return bool(getattr(value, "is_traced", False)) and is_parametric(value.node)
+
+
+def _lifted(value: Any) -> Any:
+    """A list or an array of objects, as one traced array if it can be."""
+    with suppress(TypeError, ValueError):
+        return (
+            lift(value)
+            if isinstance(value, list | tuple) or getattr(value, "dtype", None) == np.dtype(object)
+            else value
+        )
+    return value
 
 
 def _length(name: str, length: Any, h: float) -> float:
@@ -105,8 +115,8 @@ class Past:
         A delay that depends on x or u needs `longest`, and is held between 0 and that.
         """
         name = f"the delay in {self.label}.lag"
-        if longest is None and getattr(delay, "is_traced", False) and is_parametric(delay.node):
-            longest = _longest(name, delay, self.h)
+        if longest is None and _is_varied(delay):
+            longest = longest_delay(name, delay, self.h)
         if longest is not None:
             most = math.ceil(_length("`longest`", longest, self.h))
             delay = self._moving(delay, longest)
@@ -118,16 +128,16 @@ class Past:
             )
         return self.read(Term(self.signal, "lag", **reaching(_length(name, delay, self.h))))
 
-    def memory(self, decay: float, window: float = math.inf, rule: str = "midpoint") -> Any:
+    def memory(self, decay: Any, window: float = math.inf, rule: str = "midpoint") -> Any:
         """∫ exp(decay·s) X(t + s) ds over [-window, 0], in O(1) work per step."""
         name = f"{self.label}.memory"
-        if getattr(decay, "is_traced", False):
-            raise ValueError(
-                f"the decay in {name} {_varies(decay)}. It must be a fixed number. For one that varies, keep the "
-                "memory as a further state Y, whose drift is X - decay * Y."
-            )
-        decay = checks.number(f"the decay in {name}", decay)
         endless = type(window) in (float, np.float64) and window == math.inf
+        if _is_varied(decay):
+            length = math.inf if endless else self.h * _length(f"the window in {name}", window, self.h)
+            return memory_by_decay(name, decay, length, lambda fixed: self.memory(fixed, window, rule))
+        if getattr(decay, "is_traced", False):
+            raise ValueError(f"the decay in {name} depends on the state or the control. It must be a fixed number.")
+        decay = checks.number(f"the decay in {name}", decay)
         if endless and decay <= 0:
             raise ValueError(f"{name}({decay:g}) over the whole past is infinite. Use a positive decay or a window.")
         reach = reaching(FOREVER if endless else _length(f"the window in {name}", window, self.h))
@@ -142,6 +152,8 @@ class Past:
         steps = _length(f"the window in {name}", window, self.h)
         held: list[Any] = []
         key = _identity(kernel, held), self.signal, steps, checks.choice("rule", rule, QUADRATURES)
+        if key not in self.kernels and _is_varied(_lifted(kernel(0.0))):
+            return self.weighted(self._varied_weights(kernel, steps, rule))
         if key not in self.kernels:
 
             def values(times: Array) -> Array:
@@ -152,9 +164,21 @@ class Past:
             self.kernels[key] = held, quadrature_weights(values, steps, self.h, rule, self.signal)
         return self.weighted(self.kernels[key][1])
 
+    def _varied_weights(self, kernel: Callable[[float], Any], steps: float, rule: str) -> Any:
+        """The quadrature is linear in the kernel's values."""
+        values = []
+
+        def units(times: Array) -> Array:
+            values.extend(kernel(s) for s in times)
+            return np.eye(len(times))
+
+        return quadrature_weights(units, steps, self.h, rule, self.signal) @ lift(values)
+
     def weighted(self, weights: Any) -> Any:
         """Σ weights[j] X(t - jh), or Σ weights[j] u(t - (j + 1)h). Each is a number or a matrix."""
         name, width = f"the weights of {self.label}", len(self)  # type: ignore[arg-type]
+        if _is_varied(traced := _lifted(weights)):
+            return weighted_by_lags(name, traced, lambda j: self.lag((j + (self.signal == "u")) * self.h))
         array = checks.real_array(name, weights)
         if array.ndim == 2 and array.shape[1] == width:
             array = array[:, :, None] * np.eye(width)

@@ -113,7 +113,7 @@ class Family:
                     )
 
     def member(self, values: Array, axes: int = 0) -> Any:
-        """The problem with one path's values; or with those of many, and this many axes before each one's own."""
+        """The problem with one path's values; or with those of many, in arrays of at least this many axes."""
         if not self.size:
             return self.problem
         given = self.split(np.atleast_2d(values))
@@ -121,7 +121,7 @@ class Family:
         def real(array: Traced) -> Any:
             found = evaluated(array.node, given).astype(array.dtype)
             if axes:
-                return found.reshape(len(found), *[1] * (axes - 1), *array.shape)
+                return found.reshape(len(found), *[1] * (axes - 1 - array.ndim), *array.shape)
             return found.reshape(array.shape) if array.shape else found.item()
 
         twin = copy.copy(self.problem)

@@ -10,7 +10,7 @@ import h5py
 import numpy as np
 
 from sddenet.evaluation.estimates import Comparison, Estimate
-from sddenet.policies.networks import MLP, SlopedMLP
+from sddenet.policies.networks import VALUE_NETWORKS
 from sddenet.policies.staged import StagedPolicy
 from sddenet.support import hdf5
 from sddenet.support.files import destination
@@ -28,7 +28,6 @@ _KEYS = {  # that readers rely on
     "settings": "seed batch_size dtype risk preset iterations learning_rate network test_paths device half_step",
 }
 _SOLUTION_FACTS = ("value", "error_estimate", "seconds", "finished")
-_SOLUTION_NETWORKS = {network.kind: network for network in (MLP, SlopedMLP)}
 _SAMPLE_AXES = {
     "mean_x": ("population", "time", "state"),
     "mean_u": ("population", "step", "control"),
@@ -112,10 +111,10 @@ def write_solution(group: h5py.Group, solution: Solution) -> None:
 
 
 def read_solution(group: h5py.Group) -> Solution:
-    first, facts = read_policy(group["network"], _SOLUTION_NETWORKS), hdf5.get_attributes(group)
+    first, facts = read_policy(group["network"], VALUE_NETWORKS), hdf5.get_attributes(group)
     networks = [first.with_weights(weights) for weights in group["weights"][()]]
     documents = {name: hdf5.get_json(group, name) for name in _DOCUMENTS if name != "notes" or name in group}
-    checkpoint = read_checkpoint(group["checkpoint"], _SOLUTION_NETWORKS) if "checkpoint" in group else None
+    checkpoint = read_checkpoint(group["checkpoint"], VALUE_NETWORKS) if "checkpoint" in group else None
     return Solution(
         networks=networks, residuals=group["residuals"][()], checkpoint=checkpoint, **documents,
         **{name: facts[name] for name in _SOLUTION_FACTS if name in facts},

@@ -18,7 +18,7 @@ Array = NDArray[Any]
 
 def _refuse_traced(name: str, value: Any) -> None:
     if getattr(value, "is_traced", False):
-        raise TypeError(f"{name} cannot vary, and here it is {value.kind}. Give it one fixed value.")
+        raise TypeError(f"{name} cannot be {value.kind}. Give it one fixed value.")
 
 
 def number(name: str, value: Any, low: float = -math.inf, high: float = math.inf, *, strict: bool = False) -> float:

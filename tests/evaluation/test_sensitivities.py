@@ -48,7 +48,11 @@ class Tangled(sd.Problem):
 
     def drift(self, t, x, u):
         past = (
-            x.lag(0.2) + x.memory(0.5, 0.2) - x.memory(2.0) + np.sin(self.rate * x).lag(0.15) + x.weighted([0.2, 0.3])
+            x.lag(0.2)
+            + x.memory(self.rate, 0.2)
+            - x.memory(5 * self.rate)
+            + np.sin(self.rate * x).lag(0.15)
+            + x.weighted([0.2, 0.3])
         )
         return self.mix @ x + 0.3 * past + u + u.lag(0.2) + u.memory(1.0, 0.2)
 

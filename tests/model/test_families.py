@@ -175,6 +175,31 @@ def test_laws(law, shape, mean):
     np.testing.assert_allclose(drawn.mean(axis=0), mean, atol=0.12)
 
 
+@pytest.mark.parametrize(
+    "term",
+    [
+        lambda x, u, rate: x.memory(rate),
+        lambda x, u, rate: np.sin(x).memory(3 * rate - 2, 0.45, "trapezoid") + u.memory(rate),
+        lambda x, u, rate: x.integral(lambda s: np.cos(rate * s), 0.35) + u.weighted([rate, 1.0, rate**2]),
+    ],
+    ids=["endless", "window", "kernel"],
+)
+def test_a_decay_or_a_kernel_may_vary(term):
+    class Remembering(Aim):
+        history_length = 1.0
+
+        def history(self, t, rng, paths):
+            return np.cos(3 * t)
+
+        def drift(self, t, x, u):
+            return term(x, u, self.goal) / 5 - x
+
+    paths = sd.simulate(Remembering(steps=10, goal=sd.Random(stats.uniform(0.4, 1.6))), 1.0, paths=3)
+    for i, goal in enumerate(paths.parameters["goal"]):
+        alone = sd.simulate(Remembering(steps=10, goal=goal), 1.0, noise=paths.noise[i : i + 1])
+        np.testing.assert_allclose(paths.x[i], alone.x[0], atol=1e-8)
+
+
 def test_a_delay_may_vary():
     class Late(Aim):
         def drift(self, t, x, u):
@@ -187,9 +212,9 @@ def test_a_delay_may_vary():
 @pytest.mark.parametrize(
     ("name", "changes"),
     [
-        ("portfolio", {"beta": 0.2, "mu1": 0.1, "mu2": 0.2, "r": 0.05, "sigma": 0.4}),
-        ("consumption", {"beta": 0.1, "a": 0.2, "gamma": 0.7, "mu": 0.1, "sigma": 0.5, "eta": 1.0}),
-        ("lq", {"A1": 0.5, "A3": 2.0, "B": 1.0, "sigma": 1.0, "Q": 0.1, "R": 0.1, "G": 0.1}),
+        ("portfolio", {"lam": 0.3, "beta": 0.2, "mu1": 0.1, "mu2": 0.2, "r": 0.05, "sigma": 0.4}),
+        ("consumption", {"lam": 0.1, "beta": 0.1, "a": 0.2, "gamma": 0.7, "mu": 0.1, "sigma": 0.5, "eta": 1.0}),
+        ("lq", {"lam": 0.1, "A1": 0.5, "A3": 2.0, "B": 1.0, "sigma": 1.0, "Q": 0.1, "R": 0.1, "G": 0.1}),
     ],
 )
 @pytest.mark.slow
@@ -212,7 +237,7 @@ class Branching(Aim):
 
 class Fading(Aim):
     def running(self, t, x, u):
-        return x.memory(self.goal)
+        return x.memory(1.0, self.goal)
 
 
 @pytest.mark.parametrize(
@@ -220,7 +245,7 @@ class Fading(Aim):
     [
         (lambda: Model(Exponential()), r"line \d+, in running: a parameter that varies.*Use np.exp"),
         (lambda: Model(Branching()), r"line \d+, in running: .*Use np.where"),
-        (lambda: Model(Fading()), r"line \d+, in running: .*further state"),
+        (lambda: Model(Fading()), r"line \d+, in running: the window .*varies"),
         (lambda: Model(Aim(steps=sd.Random(stats.randint(1, 5)))), "Aim.steps cannot vary"),
         (lambda: Model(Aim(goal=2 * sd.Random(stats.uniform()))), "an attribute of its own"),
         (lambda: sd.Random(stats.norm), "frozen SciPy"),

@@ -61,6 +61,8 @@ def resolve(problem: Problem, policy: Any, asked: dict[str, Any]) -> tuple[Netwo
     iterations = iterations if iterations is None else checks.whole("iterations", iterations, 1, limits.ITERATIONS)
     start, risk = _start(problem, policy, preset), as_risk(asked["risk"])
     network = start if isinstance(start, Network) else start.network
+    if not network.gives_controls:
+        raise ValueError(f"{network!r} is a value network: give it to sd.solve, or as critic= with method='hybrid'.")
     schedule = Schedule(iterations, rate or PEAK_RATE)
     test_paths = asked["test_paths"]
     usual = "adam" if preset or network.slope_bound else "soap"  # keeping to a bound would undo SOAP's steps
