@@ -28,11 +28,11 @@ from sddenet.tracing.slopes import JUMPS
 from .economy import resized
 from .scorer import Scorer
 
-# Shares of a parameter's size: for a smooth function, for finding jumps, and the most for bridging them.
-SLIGHT, PROBING, WIDEST = 1e-5, 1e-3, 0.064
+# Shares of a parameter's size: for a smooth function, for finding jumps, and the least and the most for bridging them.
+SLIGHT, PROBING, NARROWEST, WIDEST = 1e-5, 0.02, 1e-3, 0.064
 BRIDGED = 0.2  # of the costs' variance: that of their differences, once a bump takes in enough jumps
 TRIAL_DRAWS, TRIAL_PATHS = 64, 4096
-ABRUPT = 10.0  # times the largest smooth change
+SUSPECTS, HALVINGS = 3, 8
 
 
 class Given(NamedTuple):
@@ -153,22 +153,48 @@ class Derivatives:
             return np.asarray(self.model.sign * (scores[0].objective - scores[1].objective))
         return np.asarray(scorers[0].costs(scores[0]) - scorers[1].costs(scores[1]))
 
-    def _jumping(self, columns: Array, derivatives: Array, costs: Array) -> list[int]:
-        """The columns under which some path's cost changes by far more than its slope says."""
+    def _costs(self, shift: Array, paths: range) -> Array:
+        """Finite or not."""
+        scorer = self._shifted(shift)
+        return np.asarray(self.model.sign * scorer.engine(self.policy).scores(scorer.sampler, paths).objective)
+
+    def _path_jumps(self, path: int, bump: Array, ends: Array, smooth: float) -> bool:
+        """Whether most of what its cost departs from its `smooth` change by lies in one of the bump's many parts."""
+        own = range(path - path % (2 * self.model.population), path + 1)
+        places, bends = [-1.0, 1.0], []
+        for _ in range(HALVINGS):
+            places.insert(1, sum(places) / 2)
+            ends = np.insert(ends, 1, self._costs(places[1] * bump, own)[-1])
+            changes = np.diff(ends) - smooth * np.diff(places) / 2
+            bends.append(abs(changes[0] - changes[1]))
+            half = slice(0, 2) if abs(changes[0]) > abs(changes[1]) else slice(1, 3)
+            places, ends = places[half], ends[half]
+        return bool(bends[-1] > max(bends) / 4 and bends[-1] > 1e3 * np.finfo(self.engine.dtype).eps * abs(ends).max())
+
+    def _jumping(self, columns: Array, derivatives: Array) -> list[int]:
+        """The columns under which some path's cost jumps. The suspects are those that their slopes explain least."""
         bump = np.zeros(len(self.sizes))
         bump[columns] = PROBING * self.sizes[columns] * np.random.default_rng(0).uniform(1, 2, len(columns))
-        smooth = 2 * bump[columns] @ derivatives
-        missed = abs(self._ends(bump, self.scorer.paths, raw=True) - smooth)
-        if missed.max() <= ABRUPT * abs(smooth).max() + 1e3 * np.finfo(self.engine.dtype).eps * abs(costs).max():
+        smooth, scorer = 2 * bump[columns] @ derivatives, self.scorer
+        ends = np.array(
+            [np.concatenate(scorer.ranks.collect(self._costs(sign * bump, scorer.own_paths))) for sign in (-1, 1)]
+        )
+        missed = np.nan_to_num(
+            abs(ends[1] - ends[0] - smooth) / (abs(smooth) + abs(smooth).mean() + 1e-300), posinf=0.0
+        )
+        if not any(
+            missed[path] and self._path_jumps(path, bump, ends[:, path], smooth[path])
+            for path in np.argsort(-missed)[:SUSPECTS]
+        ):
             return []
         if len(columns) == 1:
             return [int(columns[0])]
         halves = np.array_split(np.arange(len(columns)), 2)
-        return [column for half in halves for column in self._jumping(columns[half], derivatives[half], costs)]
+        return [column for half in halves for column in self._jumping(columns[half], derivatives[half])]
 
     def _bridged(self, column: int, costs: Array) -> Array:
         """Central differences, as wide as it takes for enough paths to cross a jump."""
-        share, paths = PROBING, min(TRIAL_PATHS, self.scorer.paths)
+        share, paths = NARROWEST, min(TRIAL_PATHS, self.scorer.paths)
         while share < WIDEST and self._ends(self._bump(column, share), paths, raw=True).var() < BRIDGED * costs.var():
             share *= 2
         return self._differences(column, share)
@@ -199,7 +225,7 @@ class Derivatives:
             raise DivergenceError(f"The paths are finite, but the derivatives through them are not. {REMEDY}")
         costs, smooth = self.model.sign * scores.objective, ~np.isin(columns, jumping)
         if smooth.any() and self._may_jump():
-            jumping += self._jumping(columns[smooth], derivatives[smooth], costs)
+            jumping += self._jumping(columns[smooth], derivatives[smooth])
         shares, beyond = self._under_risk(costs, derivatives), self._beyond_the_adjoint(bool(slopes))
         for index, column in enumerate(columns):
             if column in jumping or beyond:

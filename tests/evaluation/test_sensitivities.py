@@ -165,6 +165,14 @@ def test_a_jump_is_not_left_out():
     assert "by differences" in str(found)
 
 
+def test_nor_is_one_that_few_paths_are_near():
+    class Bonus(Option):
+        def terminal(self, x):
+            return 3 * x + np.where(x > 1.5, 1.0, 0.0)
+
+    assert sd.sensitivities(Bonus(), None, "sigma", paths=4096)["sigma"].method == "differences"
+
+
 def test_nor_is_a_count_whose_rate_moves():
     class Claims(Option):
         def noise(self, rng, paths):
