@@ -22,6 +22,8 @@ _HOMES = {
     ("control", "torch-compile"): ("torch_loop", "CompiledTorchLoop"),
     ("feature", OURS): ("ours", "Ours"),
     ("feature", "jax"): ("jax_features", "JaxFeature"),
+    ("operator", OURS): ("ours", "Ours"),
+    ("operator", "jax"): ("jax_operators", "JaxOperator"),
     ("pde", OURS): ("ours_pde", "OursPde"),
     ("pde", "jax"): ("jax_pde", "JaxPde"),
 }

@@ -49,6 +49,27 @@ def contract(
 
 
 @inline
+def shared_product(
+    out: Rows, out_row: int, out_col: int, a: Rows, a_row: int, a_col: int, b: Rows, b_row: int, b_col: int,
+    rows: int, depth: int, cols: int, keep: bool,
+) -> None:  # fmt: skip
+    """out (+)= a @ b, where all paths share a. Four rows go at once, whose sums do not wait for each other."""
+    blocks = (rows + 3) // 4
+    for cell in features(blocks * cols):
+        j = cell // blocks
+        i, right, target = 4 * (cell - j * blocks), b[j * b_col :], out[j * out_col :]
+        a0, a1 = a[i * a_row :], a[min(i + 1, rows - 1) * a_row :]
+        a2, a3 = a[min(i + 2, rows - 1) * a_row :], a[min(i + 3, rows - 1) * a_row :]
+        s0 = s1 = s2 = s3 = like(right[0], 0.0)
+        for k in range(depth):
+            value, at = right[k * b_row], k * a_col
+            s0, s1, s2, s3 = s0 + a0[at] * value, s1 + a1[at] * value, s2 + a2[at] * value, s3 + a3[at] * value
+        for row in range(i, min(i + 4, rows)):
+            target[row * out_row] = target[row * out_row] + s0 if keep else s0
+            s0, s1, s2 = s1, s2, s3
+
+
+@inline
 def largest_forward(out: Rows, source: Rows, count: int, length: int) -> None:
     """The largest of each run of `length` rows."""
     for i in features(count):

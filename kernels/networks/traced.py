@@ -14,19 +14,13 @@ Function = Callable[..., None]
 
 
 @inline
-def layer_forward(out: Rows, source: Rows, tile: Tile, index: int, transposed: bool) -> None:
-    layer = layer_at(tile, index)
-    taken, given = (layer.rows, layer.cols) if transposed else (layer.cols, layer.rows)
-    for r in range(layer.repeats):
-        dense(out[r * given :], tile, layer, transposed, source[r * taken :], False)
-
-
-@inline
-def layer_adjoint(adj_source: Rows, adj_out: Rows, tile: Tile, index: int, transposed: bool) -> None:
-    layer = layer_at(tile, index)
-    taken, given = (layer.rows, layer.cols) if transposed else (layer.cols, layer.rows)
-    for r in range(layer.repeats):
-        dense(adj_source[r * taken :], tile, layer, not transposed, adj_out[r * given :], True)
+def apply_layers(out: Rows, source: Rows, tile: Tile, first: int, count: int, transposed: bool, keep: bool) -> None:
+    """Layers of one shape, each on its own run of vectors. The adjoint is the same, transposed and added."""
+    for block in range(count):
+        layer = layer_at(tile, first + block)
+        taken, given = (layer.rows, layer.cols) if transposed else (layer.cols, layer.rows)
+        for r in range(block * layer.repeats, (block + 1) * layer.repeats):
+            dense(out[r * given :], tile, layer, transposed, source[r * taken :], keep)
 
 
 @inline

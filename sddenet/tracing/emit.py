@@ -26,14 +26,14 @@ from .writer import Place, Writer
 
 IMPORTS = """\
 from sddenet.kernels.language.arrays import contract, interpolate, largest_adjoint, largest_forward
-from sddenet.kernels.language.arrays import pick_adjoint, pick_forward, sum_groups
+from sddenet.kernels.language.arrays import pick_adjoint, pick_forward, shared_product, sum_groups
 from sddenet.kernels.language.circular import cos, sin
 from sddenet.kernels.language.elementary import bounded_tanh, exp, expit, expm1, hypot
 from sddenet.kernels.language.elementary import log, log1p, log2, log10, power
 from sddenet.kernels.language.lookup import lookup_adjoint, lookup_age_adjoint, lookup_forward
 from sddenet.kernels.language.primitives import acos, asin, atan, erf, erfc, rint, sqrt, tan
 from sddenet.kernels.language.primitives import features, inline, like, sync, where
-from sddenet.kernels.networks.traced import layer_adjoint, layer_forward
+from sddenet.kernels.networks.traced import apply_layers
 from sddenet.kernels.targets import product
 """
 ARGUMENTS = "frame, adj, out, work, table, fixed, indices, past, adj_past, point, backward, kept, stage"
@@ -77,6 +77,11 @@ def _stages(graph: Graph) -> list[list[Node]]:
     return [[node for node in graph.nodes if depths[node] == depth] for depth in range(max([0, *depths.values()]) + 1)]
 
 
+def _is_shared(node: Node) -> bool:
+    """Whether all paths have this matrix, and an adjoint's zero stays zero against it."""
+    return node.op == "constant" and bool(np.all(abs(node.detail) <= np.finfo(np.float32).max))
+
+
 def _section(condition: str, writer: Writer) -> list[str]:
     return [f"if {condition}:", *("    " + line for line in writer.lines)] if writer.lines else []
 
@@ -102,11 +107,8 @@ class _Emitter:
         starts = {buffer: self.ends[buffer] for buffer in ("work", own)}
         for node in graph.nodes:
             if node.op == "dense" and home:
-                self.adjoints[node], self.layers[node] = self.rows(node, {}, own), home.first_layer + len(self.layers)
-                sides = self.values[node.args[0]].start, self.adjoints[node].start
-                # A transposed use adds the same outer product to the gradient, with its factors exchanged.
-                source, target = sides[::-1] if node.detail.transposed else sides
-                self.result.layers.append((node.detail, source, target))
+                self.adjoints[node] = self.rows(node, {}, own)
+                self.add_layers(node, home.first_layer)
             elif node.op == "parameter" and (everything or node.detail == PREPARED):
                 self.adjoints[node] = self.values[node]._replace(buffer="adj_past")
             elif node.op == "term" or (node.op == "input" and node.detail in ("u", "inputs", *["noise"] * everything)):
@@ -116,6 +118,15 @@ class _Emitter:
                 self.adjoints[node] = self.rows(node, self.adjoints, "work")
         self.own_adjoints = [Place(buffer, start, self.ends[buffer] - start) for buffer, start in starts.items()]
         self.result.work = self.ends["work"]
+
+    def add_layers(self, node: Node, first: int) -> None:
+        self.layers[node] = first + len(self.result.layers)
+        sides = self.values[node.args[0]], self.adjoints[node]
+        for block, use in enumerate(node.detail.parts()):
+            starts = [side.start + block * side.size // node.detail.blocks for side in sides]
+            # A transposed use adds the same outer product to the gradient, with its factors exchanged.
+            source, target = starts[::-1] if use.transposed else starts
+            self.result.layers.append((use, source, target))
 
     def rows(self, node: Node, places: dict[Node, Place], buffer: str) -> Place:
         if node.op == "view":
@@ -183,11 +194,13 @@ class _Emitter:
         self.writer.call("pick_adjoint", self.adjoints[node.args[0]], g, index, node.size)
 
     def dense(self, node: Node, y: Place, source: Place) -> None:
-        self.writer.call("layer_forward", y, source, "tile", self.layers[node], node.detail.transposed, across=True)
+        layers = "tile", self.layers[node], node.detail.blocks
+        self.writer.call("apply_layers", y, source, *layers, node.detail.transposed, False, across=True)
 
     def dense_adjoint(self, node: Node, g: Place, source: Place) -> None:
         if target := self.adjoints.get(node.args[0]):
-            self.writer.call("layer_adjoint", target, g, "tile", self.layers[node], node.detail.transposed, across=True)
+            layers = "tile", self.layers[node], node.detail.blocks
+            self.writer.call("apply_layers", target, g, *layers, not node.detail.transposed, True, across=True)
 
     def largest(self, node: Node, y: Place, source: Place) -> None:
         self.writer.call("largest_forward", y, source, node.size, source.size // node.size)
@@ -219,15 +232,23 @@ class _Emitter:
         rows, depth, cols = node.detail
         if node.args[0].op == "constant" and cols == 1:
             self.writer.call("product", y, a, depth, 1, b, rows, depth, False)
+        elif _is_shared(node.args[0]):
+            self.writer.call("shared_product", y, cols, 1, a, depth, 1, b, cols, 1, rows, depth, cols, False)
+        elif _is_shared(node.args[1]):  # the transposed product has it on the left
+            self.writer.call("shared_product", y, 1, cols, b, 1, cols, a, 1, depth, cols, depth, rows, False)
         else:
             self.writer.call("contract", y, a, depth, 1, b, cols, 1, rows, depth, cols, 0)
 
     def matmul_adjoint(self, node: Node, g: Place, a: Place, b: Place) -> None:
         (rows, depth, cols), (adj_a, adj_b) = node.detail, map(self.adjoints.get, node.args)
-        if adj_a:
+        if adj_a and _is_shared(node.args[1]):
+            self.writer.call("shared_product", adj_a, 1, depth, b, cols, 1, g, 1, cols, depth, cols, rows, True)
+        elif adj_a:
             self.writer.call("contract", adj_a, g, cols, 1, b, 1, cols, rows, cols, depth, 1)
         if adj_b and node.args[0].op == "constant" and cols == 1:
             self.writer.call("product", adj_b, a, 1, depth, g, depth, rows, True)
+        elif adj_b and _is_shared(node.args[0]):
+            self.writer.call("shared_product", adj_b, cols, 1, a, 1, depth, g, cols, 1, depth, rows, cols, True)
         elif adj_b:
             self.writer.call("contract", adj_b, a, 1, depth, g, cols, 1, depth, rows, cols, 2)
 
