@@ -1,6 +1,6 @@
 """Writing a graph out as tile source: its values, then, if asked, its adjoint.
 
-Every value has rows of its own, and an operation is a loop over them, so the source does not grow
+Every value has rows, and an operation is a loop over them, so the source does not grow
 with the dimension. It holds only offsets and the operations' own text; all numbers go into buffers.
 
 Means over a population cut a function into *stages*. One that is not the last leaves the arguments of the next means in
@@ -21,8 +21,9 @@ from sddenet.support.checks import Array
 from .graph import Graph, Node, smooth_args
 from .operations import ELEMENTWISE
 from .parameters import PREPARED
+from .sharing import Host, adjoint_hosts, is_computed, value_hosts
 from .weights import Use
-from .writer import Place, Writer
+from .writer import Place, Sums, Writer
 
 IMPORTS = """\
 from sddenet.kernels.language.arrays import contract, interpolate, largest_adjoint, largest_forward
@@ -51,7 +52,8 @@ class Home(NamedTuple):
 
 def kept_rows(graph: Graph) -> tuple[int, int]:
     """How many of both a network's function has."""
-    values = sum(node.size for node in graph.nodes if node.args and node.op not in ("view", "mean"))
+    hosts = value_hosts(graph)
+    values = sum(node.size for node in graph.nodes if is_computed(node) and node not in hosts)
     return values, sum(node.size for node in graph.nodes if node.op == "dense")
 
 
@@ -89,35 +91,52 @@ def _section(condition: str, writer: Writer) -> list[str]:
 class _Emitter:
     def __init__(self, graph: Graph, row_of: Callable[[Node], int], home: Home | None, everything: bool) -> None:
         self.graph, self.result, self.writer, self.row_of = graph, Emitted(), Writer(), row_of
-        self.values: dict[Node, Place] = {}
-        self.adjoints: dict[Node, Place] = {}
         self.layers: dict[Node, int] = {}
         self.ends = dict.fromkeys(("table", "fixed", "indices", "work"), 0) | (
             {home.buffer: home.start} if home else {}
         )
         own = home.buffer if home else "work"
+        values, adjoints, differentiated = dict[Node, Place](), dict[Node, Place](), dict[Node, None]()
         for node in graph.nodes:
             if node.op == "constant":
-                buffer = "fixed" if node.matrix and len(node.detail) == 1 else "table"
-                self.values[node] = self.store(buffer, node.detail)
+                values[node] = self.store("fixed" if node.matrix and len(node.detail) == 1 else "table", node.detail)
             elif node.op in PLACED:
-                self.values[node] = Place("past" if node.op == "parameter" else "frame", row_of(node), node.size)
-            else:
-                self.values[node] = self.rows(node, self.values, own)
+                values[node] = Place("past" if node.op == "parameter" else "frame", row_of(node), node.size)
+        self.values = self.placed(graph.nodes, values, value_hosts(graph), own)
         starts = {buffer: self.ends[buffer] for buffer in ("work", own)}
         for node in graph.nodes:
             if node.op == "dense" and home:
-                self.adjoints[node] = self.rows(node, {}, own)
-                self.add_layers(node, home.first_layer)
+                adjoints[node] = self.rows(own, node.size)
             elif node.op == "parameter" and (everything or node.detail == PREPARED):
-                self.adjoints[node] = self.values[node]._replace(buffer="adj_past")
+                adjoints[node] = values[node]._replace(buffer="adj_past")
             elif node.op == "term" or (node.op == "input" and node.detail in ("u", "inputs", *["noise"] * everything)):
-                self.adjoints[node] = self.values[node]._replace(buffer="adj")
-            elif node.op == "lookup" or any(arg in self.adjoints for arg in smooth_args(node)):
-                # A look-up's trajectory has an adjoint, even if its age has none.
-                self.adjoints[node] = self.rows(node, self.adjoints, "work")
-        self.own_adjoints = [Place(buffer, start, self.ends[buffer] - start) for buffer, start in starts.items()]
+                adjoints[node] = values[node]._replace(buffer="adj")
+            # A look-up's trajectory has an adjoint, even if its age has none.
+            if node in adjoints or node.op == "lookup" or any(arg in differentiated for arg in smooth_args(node)):
+                differentiated[node] = None
+        self.adjoints = self.placed(list(differentiated), adjoints, adjoint_hosts(graph), "work")
+        self.sums = Sums([Place(buffer, start, self.ends[buffer] - start) for buffer, start in starts.items()])
         self.result.work = self.ends["work"]
+        for node in graph.nodes:
+            if node.op == "dense" and home:
+                self.add_layers(node, home.first_layer)
+
+    def placed(
+        self, nodes: list[Node], given: dict[Node, Place], hosts: dict[Node, Host], buffer: str
+    ) -> dict[Node, Place]:
+        """The rows of all these nodes. A host comes after its guests, and a view after its base."""
+        places = given | {
+            node: self.rows(buffer, node.size)
+            for node in nodes
+            if node not in given and node not in hosts and node.op != "view"
+        }
+        for node in reversed(nodes):
+            if host := hosts.get(node):
+                places[node] = places[host.node].part(host.start, node.size)
+        for node in nodes:
+            if node.op == "view":
+                places[node] = places[node.args[0]].part(node.detail, node.size)
+        return places
 
     def add_layers(self, node: Node, first: int) -> None:
         self.layers[node] = first + len(self.result.layers)
@@ -128,11 +147,9 @@ class _Emitter:
             source, target = starts[::-1] if use.transposed else starts
             self.result.layers.append((use, source, target))
 
-    def rows(self, node: Node, places: dict[Node, Place], buffer: str) -> Place:
-        if node.op == "view":
-            return places[node.args[0]].part(node.detail, node.size)
-        self.ends[buffer] += node.size
-        return Place(buffer, self.ends[buffer] - node.size, node.size)
+    def rows(self, buffer: str, size: int) -> Place:
+        self.ends[buffer] += size
+        return Place(buffer, self.ends[buffer] - size, size)
 
     def store(self, buffer: str, numbers: Array) -> Place:
         getattr(self.result, buffer).append(numbers)
@@ -151,17 +168,20 @@ class _Emitter:
 
     def copy(self, nodes: list[Node] | tuple[Node, ...], whole: Place) -> None:
         for node, part in self.parts(nodes, whole):
-            if node.size:
+            if node.size and self.values[node] != part:
                 self.writer.each(part, f"= {self.values[node].at(node.size)}", [self.values[node]])
 
     def copy_adjoint(self, nodes: list[Node] | tuple[Node, ...], whole: Place) -> None:
         for node, part in self.parts(nodes, whole):
-            if node in self.adjoints:
-                self.writer.each(self.adjoints[node], f"+= {part.at(node.size)}", [part])
+            if node.size and self.adjoints.get(node, part) != part:
+                self.add(self.adjoints[node], part.at(node.size), [part])
+
+    def add(self, target: Place, term: str, sources: list[Place]) -> None:
+        self.writer.each(target, f"{'+=' if self.sums.adds(target) else '='} {term}", sources)
 
     def add_share(self, node: Node, target: Place, share: str) -> None:
         sources = [*(self.values[arg] for arg in node.args), self.values[node], self.adjoints[node]]
-        self.writer.each(target, f"+= {share}", sources)
+        self.add(target, share, sources)
 
     def elementwise(self, node: Node, y: Place, *args: Place) -> None:
         names = {name: arg.at(node.size) for name, arg in zip("abc", args, strict=False)}
@@ -171,7 +191,7 @@ class _Emitter:
         operation, places = ELEMENTWISE[node.op], [self.values[node], g, *args]
         names = {name: place.at(node.size) for name, place in zip("ygabc", places, strict=False)}
         for arg, template in zip(node.args, operation.adjoints, strict=True):
-            if arg in self.adjoints and template:
+            if template and self.adjoints.get(arg, g) != g:
                 share = template if operation.linear else f"where({{g}} == 0.0, 0.0, {template})"
                 self.add_share(node, self.adjoints[arg], share.format(**names))
 
@@ -185,28 +205,29 @@ class _Emitter:
         self.sum_groups(y, source, node.detail, False)
 
     def sum_adjoint(self, node: Node, g: Place, source: Place) -> None:
-        self.sum_groups(self.adjoints[node.args[0]], g, node.detail[::-1], True)
+        target = self.adjoints[node.args[0]]
+        self.sum_groups(target, g, node.detail[::-1], self.sums.adds(target))
 
     def pick(self, node: Node, y: Place, source: Place, index: Place) -> None:
         self.writer.call("pick_forward", y, source, index, node.size)
 
     def pick_adjoint(self, node: Node, g: Place, source: Place, index: Place) -> None:
-        self.writer.call("pick_adjoint", self.adjoints[node.args[0]], g, index, node.size)
+        self.writer.call("pick_adjoint", self.sums.ready(self.adjoints[node.args[0]]), g, index, node.size)
 
     def dense(self, node: Node, y: Place, source: Place) -> None:
-        layers = "tile", self.layers[node], node.detail.blocks
-        self.writer.call("apply_layers", y, source, *layers, node.detail.transposed, False, across=True)
+        layers = "tile", self.layers[node], node.detail.blocks, node.detail.transposed
+        self.writer.call("apply_layers", y, source, *layers, False, across=True)
 
     def dense_adjoint(self, node: Node, g: Place, source: Place) -> None:
         if target := self.adjoints.get(node.args[0]):
-            layers = "tile", self.layers[node], node.detail.blocks
-            self.writer.call("apply_layers", target, g, *layers, not node.detail.transposed, True, across=True)
+            layers = "tile", self.layers[node], node.detail.blocks, not node.detail.transposed
+            self.writer.call("apply_layers", target, g, *layers, self.sums.adds(target), across=True)
 
     def largest(self, node: Node, y: Place, source: Place) -> None:
         self.writer.call("largest_forward", y, source, node.size, source.size // node.size)
 
     def largest_adjoint(self, node: Node, g: Place, source: Place) -> None:
-        target, y = self.adjoints[node.args[0]], self.values[node]
+        target, y = self.sums.ready(self.adjoints[node.args[0]]), self.values[node]
         self.writer.call("largest_adjoint", target, g, y, source, node.size, source.size // node.size)
 
     def interp(self, node: Node, y: Place, x: Place, knots: Place, values: Place) -> None:
@@ -226,7 +247,8 @@ class _Emitter:
     def lookup_adjoint(self, node: Node, g: Place, age: Place) -> None:
         self.writer.call("lookup_adjoint", Place("adj_past", 0, node.size), g, age, self.track(node))
         if node.args[0] in self.adjoints:
-            self.writer.call("lookup_age_adjoint", self.adjoints[node.args[0]], g, age, "past", self.track(node))
+            target = self.sums.ready(self.adjoints[node.args[0]])
+            self.writer.call("lookup_age_adjoint", target, g, age, "past", self.track(node))
 
     def matmul(self, node: Node, y: Place, a: Place, b: Place) -> None:
         rows, depth, cols = node.detail
@@ -242,15 +264,17 @@ class _Emitter:
     def matmul_adjoint(self, node: Node, g: Place, a: Place, b: Place) -> None:
         (rows, depth, cols), (adj_a, adj_b) = node.detail, map(self.adjoints.get, node.args)
         if adj_a and _is_shared(node.args[1]):
-            self.writer.call("shared_product", adj_a, 1, depth, b, cols, 1, g, 1, cols, depth, cols, rows, True)
+            keep = self.sums.adds(adj_a)
+            self.writer.call("shared_product", adj_a, 1, depth, b, cols, 1, g, 1, cols, depth, cols, rows, keep)
         elif adj_a:
-            self.writer.call("contract", adj_a, g, cols, 1, b, 1, cols, rows, cols, depth, 1)
+            self.writer.call("contract", self.sums.ready(adj_a), g, cols, 1, b, 1, cols, rows, cols, depth, 1)
         if adj_b and node.args[0].op == "constant" and cols == 1:
-            self.writer.call("product", adj_b, a, 1, depth, g, depth, rows, True)
+            self.writer.call("product", adj_b, a, 1, depth, g, depth, rows, self.sums.adds(adj_b))
         elif adj_b and _is_shared(node.args[0]):
-            self.writer.call("shared_product", adj_b, cols, 1, a, 1, depth, g, cols, 1, depth, rows, cols, True)
+            keep = self.sums.adds(adj_b)
+            self.writer.call("shared_product", adj_b, cols, 1, a, 1, depth, g, cols, 1, depth, rows, cols, keep)
         elif adj_b:
-            self.writer.call("contract", adj_b, a, 1, depth, g, cols, 1, depth, rows, cols, 2)
+            self.writer.call("contract", self.sums.ready(adj_b), a, 1, depth, g, cols, 1, depth, rows, cols, 2)
 
     def write(self, node: Node, backward: bool) -> None:
         if node.op in _WRITERS:
@@ -273,38 +297,51 @@ class _Emitter:
             self.write(node, backward=False)
         return taking + _section(f"not kept{again}", self.writer)
 
-    def stage_adjoint(self, nodes: list[Node], means: list[Node], results: list[Node], is_last: bool) -> None:
-        for place in self.own_adjoints if is_last else ():
-            if place.size:
-                self.writer.each(place, "= 0.0", [])
+    def stage_adjoint(self, nodes: list[Node], means: list[Node], results: list[Node]) -> None:
         self.copy_adjoint(results, Place("out", 0, sum(node.size for node in results)))
         for node in reversed(nodes):
-            if node in self.adjoints:
-                self.write(node, backward=True)
+            if node.op in _WRITERS and node in self.adjoints:
+                is_zero = self.sums.is_blank(self.adjoints[node])
+                if not is_zero or node.op == "dense":
+                    self.sums.ready(self.adjoints[node])
+                    self.write(node, backward=True)
         for node, part in self.exchanged(means):
-            adjoint = self.adjoints.get(node)
-            self.writer.each(part, f"= {adjoint.at(node.size) if adjoint else 0.0}", [adjoint] if adjoint else [])
+            sources = [self.sums.ready(self.adjoints[node])] if node in self.adjoints else []
+            self.writer.each(part, f"= {sources[0].at(node.size) if sources else 0.0}", sources)
+        self.writer.barrier()
+
+    def clearing(self) -> list[str]:
+        writer = Writer()
+        for place in self.sums.to_clear():
+            writer.each(place, "= 0.0", [])
+        return [*writer.lines, "sync()"] if writer.lines else []
 
     def emit(self, with_adjoint: bool) -> Emitted:
+        """The stages are written from the last, which is the order in which their adjoints run."""
         stages, lines = _stages(self.graph), list[str]()
         means, last = [[node for node in nodes if node.op == "mean"] for nodes in stages], len(stages) - 1
         self.result.exchanges = [sum(node.size for node in nodes) for nodes in means[1:]]
-        for stage, nodes in enumerate(stages):
+        sections: list[tuple[list[str], Writer | None]] = []
+        for stage, nodes in reversed(list(enumerate(stages))):
             this = f" and stage == {stage}" if last else ""
             results = self.graph.outputs if stage == last else [node.args[0] for node in means[stage + 1]]
-            lines += self.stage_values(
+            forward = self.stage_values(
                 nodes, means[stage], this, f" and stage == ({last} if backward else {stage})" * bool(last)
             )
             values = self.writer
             self.writer = values.continued()
             self.copy(results, Place("out", 0, sum(node.size for node in results)))
             self.writer.barrier()
-            lines += _section(f"not backward{this}", self.writer)
+            forward += _section(f"not backward{this}", self.writer)
             if with_adjoint:
                 self.writer = values.continued() if stage == last else Writer()
-                self.stage_adjoint(nodes, means[stage], results, stage == last)
-                self.writer.barrier()
-                lines += _section(f"backward{this}", self.writer)
+                self.stage_adjoint(nodes, means[stage], results)
+            sections.insert(0, (forward, self.writer if with_adjoint else None))
+        for stage, (forward, adjoint) in enumerate(sections):
+            lines += forward
+            if adjoint:
+                adjoint.lines[:0] = self.clearing() if stage == last else []
+                lines += _section(f"backward and stage == {stage}" if last else "backward", adjoint)
                 lines += [f"if backward and stage == {last}:", "    sync()"] * (stage < last)
         self.result.body = "".join(f"    {line}\n" for line in lines)
         return self.result

@@ -5,6 +5,10 @@ from __future__ import annotations
 from bisect import bisect_left
 from typing import NamedTuple
 
+import numpy as np
+
+NEAR = 64  # rows
+
 
 class Place(NamedTuple):
     buffer: str
@@ -16,6 +20,10 @@ class Place(NamedTuple):
 
     def part(self, start: int, size: int) -> Place:
         return Place(self.buffer, self.start + start, size)
+
+    @property
+    def rows(self) -> slice:
+        return slice(self.start, self.start + self.size)
 
     def __str__(self) -> str:
         return f"{self.buffer}[{self.start}:]"
@@ -92,3 +100,39 @@ class Writer:
         self._access(target, sources, int(alone))
         self.lines.append(f"{function}({', '.join(map(str, (target, *args)))})")
         self.loop = 0
+
+
+class Sums:
+    """Rows in which adjoints are summed. The first term is assigned, so few of them have to be cleared beforehand."""
+
+    def __init__(self, regions: list[Place]) -> None:
+        ends = {region.buffer: region.start + region.size for region in regions}
+        self.blank = {buffer: np.ones(end, bool) for buffer, end in ends.items()}
+        self.cleared = {buffer: np.zeros(end, bool) for buffer, end in ends.items()}
+
+    def is_blank(self, place: Place) -> bool:
+        return place.buffer in self.blank and bool(self.blank[place.buffer][place.rows].all())
+
+    def ready(self, place: Place) -> Place:
+        """To be read or added to."""
+        if place.buffer in self.blank:
+            self.cleared[place.buffer][place.rows] |= self.blank[place.buffer][place.rows]
+            self.blank[place.buffer][place.rows] = False
+        return place
+
+    def adds(self, place: Place) -> bool:
+        """Whether a term for all these rows must be added to them, as it is not their first."""
+        if self.is_blank(place):
+            self.blank[place.buffer][place.rows] = False
+            return False
+        self.ready(place)
+        return True
+
+    def to_clear(self) -> list[Place]:
+        """Before any term. Runs that lie close together are joined, as each is a loop to compile."""
+        places = []
+        for buffer, cleared in self.cleared.items():
+            rows = np.flatnonzero(cleared)
+            for run in np.split(rows, np.flatnonzero(np.diff(rows) > NEAR) + 1) if len(rows) else ():
+                places.append(Place(buffer, int(run[0]), int(run[-1] - run[0]) + 1))
+        return places

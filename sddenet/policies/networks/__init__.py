@@ -10,14 +10,17 @@ from sddenet.support import checks
 from .base import Network
 from .convex import Convex, SlopedConvex
 from .mlp import MLP, SlopedMLP
+from .operators import DeepONet, FourierOperator
 from .recurrent import GRU, LSTM, PeepholeLSTM
 
 __all__ = [
-    "GRU", "LSTM", "MLP", "NETWORKS", "VALUE_NETWORKS", "Convex", "Network", "PeepholeLSTM", "SlopedMLP",
-    "as_network", "network_from",
+    "GRU", "LSTM", "MLP", "NETWORKS", "VALUE_NETWORKS", "Convex", "DeepONet", "FourierOperator", "Network",
+    "PeepholeLSTM", "SlopedMLP", "as_network", "network_from",
 ]  # fmt: skip
 
-NETWORKS: dict[str, type[Network]] = {network.kind: network for network in (LSTM, GRU, PeepholeLSTM, MLP, Convex)}
+NETWORKS: dict[str, type[Network]] = {
+    network.kind: network for network in (LSTM, GRU, PeepholeLSTM, MLP, Convex, DeepONet, FourierOperator)
+}
 # Those of a PDE's solution.
 VALUE_NETWORKS: dict[str, type[Network]] = {network.kind: network for network in (MLP, SlopedMLP, SlopedConvex)}
 

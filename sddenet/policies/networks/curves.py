@@ -23,6 +23,8 @@ def interpolated(values: Any, places: Array) -> Any:
     """Rows of real or traced values at fractional places, which are held within the ends."""
     places = np.clip(places.round(DIGITS), 0, len(values) - 1)
     below = places.astype(int)
+    if np.array_equal(places, np.arange(len(values))):
+        return values
     lower, share = values[below], (places - below)[:, None]
     return lower + share * (values[np.ceil(places).astype(int)] - lower) if share.any() else lower
 

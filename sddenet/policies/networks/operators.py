@@ -23,7 +23,7 @@ from .composed import Composed
 from .curves import Grid, grid_of, interpolated, resampled, richness
 
 CLOCK_RANGE = 12**0.5  # from time 0 to the horizon, about zero
-MOST_SENSORS, FEWEST_BASIS, BRANCH_UNITS = 128, 32, 32  # by default
+MOST_SENSORS, FEWEST_BASIS, BRANCH_UNITS = 128, 16, 32  # by default
 FEWEST_MODES = 16  # by default
 PADDING = 1.5  # the transform's period over the curve's length, so that its end does not wrap round to its start
 COARSEST, FINEST = 64, 4  # the points of a Fourier operator's grid: over its length, and in a step
@@ -127,7 +127,7 @@ class DeepONet(Operator):
             names = ", ".join(grid.name for grid in self.curves)
             raise ValueError(f"sensors = {sensors} must be one number, or one for each of the curves: {names}.")
         sensors = np.broadcast_to(sensors, len(self.curves)).tolist()
-        basis = self.basis or max(FEWEST_BASIS, min(rich, steps))
+        basis = self.basis or max(FEWEST_BASIS, min(2 * rich, steps))
         return replace(self, sensors=sensors, basis=basis, channels=self.channels or signals + 3)
 
     def _sensors(self) -> list[int]:
