@@ -25,6 +25,8 @@ from sddenet.kernels.layout import GRADIENT_FRAMES, LAYER, LAYER_SIZE, Tile, lay
 
 from .products import next_block
 
+CACHED_ROWS = 192  # of a small layer's repeats at a time: 24 KB at most, within any L1 cache
+
 
 @inline
 def _list_live(listed: Rows, left: Rows, rows: int, frames: int, stride: int, sift: bool) -> int:
@@ -38,12 +40,35 @@ def _list_live(listed: Rows, left: Rows, rows: int, frames: int, stride: int, si
     return count
 
 
+@inline
+def _add_loose(
+    sums: Rows, listed: Rows, count: int, left: Rows, stride: int, column: Rows, column_stride: int, frames: int
+) -> None:
+    """Four rows share each load of the column, and their sums do not wait for each other."""
+    for i in range(0, count - 3, 4):
+        r0, r1, r2, r3 = listed[i], listed[i + 1], listed[i + 2], listed[i + 3]
+        t0, t1, t2, t3 = sums[r0], sums[r1], sums[r2], sums[r3]
+        for s in range(frames):
+            rows, value = left[s * stride :], column[s * column_stride]
+            t0, t1, t2, t3 = t0 + rows[r0] * value, t1 + rows[r1] * value, t2 + rows[r2] * value, t3 + rows[r3] * value
+        sums[r0], sums[r1], sums[r2], sums[r3] = t0, t1, t2, t3
+    for i in range(count // 4 * 4, count):
+        row = listed[i]
+        total = sums[row]
+        for s in range(frames):
+            total += left[s * stride + row] * column[s * column_stride]
+        sums[row] = total
+
+
 @routine
 def _add_outer_products(
     out: Rows, layer: Any, left: Rows, rows: int, stride: int, right: Rows, cols: int, right_stride: int, frames: int,
     panel: Rows,
 ) -> None:  # fmt: skip
-    """out[i, j] += Σ left[i] * right[j] over the paths of several frames, which lie a stride of rows apart."""
+    """out[i, j] += Σ left[i] * right[j] over the paths of several frames, which lie a stride of rows apart.
+
+    With any panels, they are at most GRADIENT_FRAMES.
+    """
     width, sift = tile_width(out), layer.rectified_source if layer.flipped else layer.rectified
     listed, panels = as_ints(panel[GRADIENT_FRAMES * width :]), (cols - layer.loose + width - 1) // width
     count = _list_live(listed, left, rows, frames, stride, sift != 0)
@@ -58,13 +83,8 @@ def _add_outer_products(
             )
             i += some
     for j in range(layer.loose):
-        sums, column = out[(panels + j) * rows :], right[panels * width + j :]
-        for i in range(count):
-            row = listed[i]
-            total = sums[row]
-            for s in range(frames):
-                total += left[s * stride + row] * column[s * right_stride]
-            sums[row] = total
+        column = right[panels * width + j :]
+        _add_loose(out[(panels + j) * rows :], listed, count, left, stride, column, right_stride, frames)
 
 
 @inline
@@ -77,12 +97,15 @@ def _add_layer(tile: Tile, sums: Rows, layer: Any, frame: Rows, frames: int) -> 
     if layer.repeats == 1:
         _add_outer_products(out, layer, left, rows, size, right, cols, size, frames, panel)
         return
+    most = max(CACHED_ROWS // (rows + cols), GRADIENT_FRAMES) if layer.loose == cols else GRADIENT_FRAMES
     for s in range(frames):
-        for r in range(0, layer.repeats, GRADIENT_FRAMES):
-            some, own_left, own_right = min(layer.repeats - r, GRADIENT_FRAMES), left[s * size :], right[s * size :]
+        own_left, own_right, r = left[s * size :], right[s * size :], 0
+        while r < layer.repeats:
+            some = min(layer.repeats - r, most)
             _add_outer_products(
                 out, layer, own_left[r * rows :], rows, rows, own_right[r * cols :], cols, cols, some, panel
             )
+            r += some
 
 
 @inline
@@ -115,6 +138,26 @@ def _unpack_panel(target: Rows, panel: Rows, rows: int, cols: int, row_step: int
 
 
 @inline
+def _unpack_loose(target: Rows, sums: Rows, rows: int, cols: int, row_step: int, col_step: int, spare: Rows) -> None:
+    """Add up each row's paths. Transposed, as many rows as a tile has paths are added up at once."""
+    width, i, j = tile_width(sums), 0, 0
+    turned = rows * cols // width * width
+    for first in range(0, turned, width):
+        transpose(spare, sums[first:])
+        total = spare[0]
+        for path in range(1, width):
+            total += spare[path]
+        spare[0] = total
+        for row in range(width):
+            target[i * row_step + j * col_step] += as_numbers(spare)[row]
+            i, j = (i + 1, j) if i + 1 < rows else (0, j + 1)
+    for row in range(turned, rows * cols):
+        for path in range(width):
+            target[i * row_step + j * col_step] += as_numbers(sums[row:])[path]
+        i, j = (i + 1, j) if i + 1 < rows else (0, j + 1)
+
+
+@inline
 def unpack(gradient: Rows, plan: Any, ints: Rows, sums: Rows, spare: Rows) -> None:
     """Write the sums out in the order of the weights. Layers that share weights add to each other's."""
     width = tile_width(sums)
@@ -133,6 +176,5 @@ def unpack(gradient: Rows, plan: Any, ints: Rows, sums: Rows, spare: Rows) -> No
                 transpose(spare, panel[i:])
                 _unpack_panel(target[i:], spare, count, width, col_step, 1)
             _unpack_panel(target[turned:], panel[turned:], rows - turned, count, row_step, col_step)
-        for j in range(layer.loose):
-            target = gradient[layer.weights + (panels * width + j) * col_step :]
-            _unpack_panel(target, sums[layer.gradient + (panels + j) * rows :], rows, width, row_step, 0)
+        target, loose = gradient[layer.weights + panels * width * col_step :], sums[layer.gradient + panels * rows :]
+        _unpack_loose(target, loose, rows, layer.loose, row_step, col_step, spare)
