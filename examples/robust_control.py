@@ -83,7 +83,7 @@ class Preview(sd.Problem):
 def worst_curve(problem, policy, low, high, starts=4, turns=10):
     """The costliest curve between `low` and `high` that is found by moving each point the way that the cost rises.
 
-    The policy is told each curve, so the sensitivities count its reaction. The cost has several peaks, hence the starts.
+    The policy is told each curve, so the sensitivities count its reaction. The cost may have several peaks.
     """
     rng, found = np.random.default_rng(0), []
     for curve in (low + high) / 2, *rng.uniform(low, high, (starts - 1, len(low))):

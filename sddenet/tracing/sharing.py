@@ -48,7 +48,7 @@ def _pieces(join: Node) -> list[tuple[Node, Host]]:
 
 
 def value_hosts(graph: Graph) -> dict[Node, Host]:
-    """A join's pieces are computed in place, and an elementwise result overwrites an argument that nothing else needs."""
+    """A join's pieces are computed in place. An elementwise result overwrites an argument that is no longer needed."""
     hosts, once = dict[Node, Host](), _used_once(graph)
     for node in graph.nodes:
         if node.op == "join":
@@ -64,7 +64,7 @@ def value_hosts(graph: Graph) -> dict[Node, Host]:
 
 
 def adjoint_hosts(graph: Graph) -> dict[Node, Host]:
-    """Of values whose one use hands its adjoint on unchanged. A layer's has its own rows, where the gradient reads it."""
+    """Of values whose one use hands its adjoint on unchanged. A layer's has its own rows, for the gradient."""
     passed = []
     for node in graph.nodes:
         if node.op == "join":

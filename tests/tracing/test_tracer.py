@@ -29,7 +29,7 @@ from sddenet.tracing.graph import Graph
 from sddenet.tracing.operations import OPERATIONS
 
 A, B = np.cos(np.arange(9.0)).reshape(3, 3) + np.eye(3), np.sin(np.arange(1.0, 7.0)).reshape(3, 2)
-V = np.array([0.5, -1.0, 2.0])
+V, WIDE = np.array([0.5, -1.0, 2.0]), np.sin(np.arange(18.0) ** 2).reshape(3, 6)
 KNOTS, VALUES = [-1.0, 0.0, 0.4, 1.0], [1.0, -1.0, 0.5, 2.0]
 
 
@@ -195,6 +195,7 @@ LOGIC = {
 PRODUCTS = {
     "matmul": lambda t, x, u: (A @ x, x @ A, B @ u, x @ B, x @ x, V @ x, x @ V, x @ A @ x, x[None] @ B),
     "traced matrices": lambda t, x, u: (np.outer(x, u) @ u, x @ np.diag(x) @ B, A @ np.outer(x, u) @ np.diag(u)),
+    "fixed matrices": lambda t, x, u: (WIDE.T @ np.outer(x, u), np.outer(u, x) @ (WIDE * t), A @ (A * x) @ WIDE),
     "dot": lambda t, x, u: (np.dot(A, x), x.dot(B), np.dot(2.0, x), np.inner(x, A), np.vdot(x, x), np.dot([1, 2], u)),
     "solve": lambda t, x, u: np.linalg.solve(A + t * np.eye(3), x),
     "einsum": lambda t, x, u: (np.einsum("i,ij,j", x, B, u), np.einsum("ij,j->ji", B, u), np.einsum("ii", A * x)),
@@ -217,6 +218,10 @@ ARRANGING = {
     "np.matrix": lambda t, x, u: (MATRIX * x[:, None], x * MATRIX, x[0] * MATRIX, x * np.ma.array(V)),
     "triangles": lambda t, x, u: (np.triu(A * x), np.tril(A * x, -1)),
     "joins": lambda t, x, u: (np.concatenate([x, [t], u]), np.stack([x, V], axis=1), np.hstack([1.0, u, x[0]])),
+    "pieces in place": lambda t, x, u: (
+        np.tanh(np.r_[(y := np.exp(x)), y, u + 1]) + np.r_[x * x, y + x, -u],
+        y[1:] * u,
+    ),
     "stacks": lambda t, x, u: (np.vstack([A, x]), np.column_stack([x, B]), np.stack([u[0], 2.0]), np.r_[x, 1.0, u]),
     "blocks": lambda t, x, u: np.block([[np.diag(u), np.zeros((2, 1))], [x[0], 1.0, t]]),
     "likes": lambda t, x, u: (np.ones_like(x) + x, np.full_like(u, x[0]), np.empty_like(x).shape, len(u) * u),

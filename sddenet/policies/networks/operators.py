@@ -117,7 +117,9 @@ class DeepONet(Operator):
         self._check_size("branch")
         self._check_size("basis")
         if isinstance(self.sensors, list | tuple):
-            object.__setattr__(self, "sensors", tuple(checks.whole("sensors", n, 1, limits.WIDTH) for n in self.sensors))
+            object.__setattr__(
+                self, "sensors", tuple(checks.whole("sensors", n, 1, limits.WIDTH) for n in self.sensors)
+            )
         else:
             self._check_size("sensors")
 
@@ -136,7 +138,11 @@ class DeepONet(Operator):
     def operator_shapes(self, channels: int) -> dict[str, tuple[int, int]]:
         read = sum(count * grid.components for count, grid in zip(self._sensors(), self.curves, strict=True)) + 1
         basis = self.basis or 0
-        return {"branch": (self.branch, read), "coefficients": (channels * basis, self.branch + read), "trunk": (basis, 2)}
+        return {
+            "branch": (self.branch, read),
+            "coefficients": (channels * basis, self.branch + read),
+            "trunk": (basis, 2),
+        }
 
     def initialised(self, weights: dict[str, Array], rng: np.random.Generator) -> None:
         """The trunk starts as the cosine series over the horizon, and the channels start small."""
@@ -156,7 +162,7 @@ class DeepONet(Operator):
 
 
 def fourier_matrices(points: int, modes: int) -> tuple[Array, Array]:
-    """To the real and the imaginary part of each mode, by the trapezoid rule, and back. The curve is padded by zeros."""
+    """From a curve padded by zeros to each mode's real and imaginary part, by the trapezoid rule; and back."""
     angles = 2 * np.pi / PADDING * np.outer(np.arange(modes), np.linspace(0, 1, points))
     waves = np.stack([np.cos(angles), -np.sin(angles)], axis=1).reshape(2 * modes, points)
     widths = np.full(points, 1 / (PADDING * (points - 1)))
@@ -207,7 +213,7 @@ class FourierOperator(Operator):
         return shapes
 
     def times(self, points: Sequence[int]) -> Array:
-        """In steps, for curves of so many points: as fine as the finest, and fine enough for the steps and the modes."""
+        """In steps, for curves of so many points: as fine as the finest, and enough for the steps and the modes."""
         length = self.span[1] - self.span[0]
         finest = max(
             (count - 1) * length / (grid.times[-1] - grid.times[0])
