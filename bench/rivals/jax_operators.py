@@ -30,7 +30,8 @@ class JaxOperator(AdamStep):
         self.problem: Any = self.model.problem
         (self.known,), self.clock = policy.known, self.array(np.stack([policy.clock, np.ones(policy.steps)]))
         self.factor = self.array(example()["curve_factor"](self.known.size))
-        self.lags = [term.steps for term in policy.terms or () if term.signal == "u"]  # in the order that it reads them
+        ages = [term.steps for term in policy.terms or ()]  # x, whose age is 0, and past controls
+        self.seen = self.array(np.eye(max(ages) + 1)[ages])  # from the state below to the observation
         self.begin_from(policy)
 
     def weights_of(self, policy: Policy) -> dict[str, Any]:
@@ -65,10 +66,10 @@ class JaxOperator(AdamStep):
         operator = self._deeponet if self.case.name == "deeponet" else self._fourier
         channels = operator(w, (curves - self.known.centre) / self.known.deviation)
         # The first layer and the output's linear path read the same values, so they share one product.
-        units, count, observed = len(w["hidden1"]), self.network.channels, 1 + len(self.lags)
+        units, count = len(w["hidden1"]), self.network.channels
         first = jnp.concatenate([w["hidden0"], w["output"][:, units:]])
-        columns = np.concatenate([np.arange(count + 1), count + 1 + np.argsort(self.lags)])
-        biases, first = (first[:, count + observed :] @ self.clock).T, first[:, columns]
+        biases = (first[:, -2:] @ self.clock).T
+        first = jnp.concatenate([first[:, :count], first[:, count:-2] @ self.seen], axis=1)
 
         def advance(state: Any, inputs: Any) -> Any:
             """The state is x, and the controls under way from the latest on."""
@@ -79,7 +80,7 @@ class JaxOperator(AdamStep):
             x = state[0] + h * (state[-1] - state[0]) + p.sigma * dw
             return jnp.concatenate([x[None], u[None], state[1:-1]]), (state[0], u)
 
-        start = jnp.zeros((observed, batch), noise.dtype)
+        start = jnp.zeros((self.seen.shape[1], batch), noise.dtype)
         x, u = jax.lax.scan(advance, start, (channels, biases, noise), unroll=self.unroll)[1]
         return h * ((x - curves[:-1]) ** 2 + p.effort * u * u).sum(0).mean()
 
