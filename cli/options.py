@@ -48,8 +48,8 @@ def problem_options(required: bool = True, built_in: str = "lq, consumption, por
 
 
 network_options = _group(
-    click.option("--policy", metavar="KIND", help="lstm (default), gru, peephole or mlp."),
-    click.option("--hidden", metavar="SIZES", help="Units in the cell, or an MLP's widths, such as 96,96."),
+    click.option("--policy", metavar="KIND", help="lstm (default), gru, peephole, mlp, deepset, deeponet or fourier."),
+    click.option("--hidden", metavar="SIZES", help="Units in the cell, or the widths of the layers, such as 96,96."),
     click.option("--window", metavar="TIME", help="The length of past that an MLP reads."),
     click.option("--inputs", metavar="KIND", help="What the network reads: observed (default), state or noise."),
     click.option(

@@ -1,34 +1,22 @@
 """What the tests of value networks share."""
 
-import dataclasses
-
 import numpy as np
 
 import sddenet as sd
 from sddenet.engine.device import Device
-from sddenet.methods.fitting import Fitter, map_rows
-from sddenet.methods.pde.backward import Backward
-from sddenet.methods.pde.networks import resolved_network
-from sddenet.methods.pde.paths import forward_paths
-from sddenet.model.pde import Equation
+from sddenet.methods.fitting import Fitter, OneStep, map_rows
 from sddenet.policies.feedforward import Feedforward
 
 CPU = Device("cpu", "cpu", 1)
 
 
-def solve(pde, network, *args, **settings):
-    return sd.solve(pde, *args, network=network, device="cpu", threads=1, **settings)
-
-
-def random_step(pde, network, size=0.4, seed=0):
-    """The fit of a backward scheme's step, and a network for it with random weights."""
-    equation, rng = Equation(pde), np.random.default_rng(seed)
-    fitter, paths = Fitter(CPU, "float64", 8, 0), forward_paths(equation, 256, 0, CPU, "float64")
-    backward = Backward(equation, "dbdp1", "trapezoid", fitter, paths, 1)
-    policy = backward.first_network(resolved_network(equation, network).sloped())
-    policy = policy.with_weights(size * rng.standard_normal(policy.parameter_count))
-    problem = backward.step_problem(1, policy, None, scale=1.0)
-    return problem, dataclasses.replace(policy, state_dim=problem.state_dim)
+def random_fit(network, dim, size=0.4, seed=0):
+    """A loss that reads a value and its gradient, and the network's sloped twin with random weights."""
+    rng = np.random.default_rng(seed)
+    points = rng.normal(rng.normal(size=dim), rng.uniform(0.5, 2.0, dim), (64, dim))
+    problem = OneStep(points, dim, lambda x, outputs, noise: (outputs[0] + outputs[1:] @ (x + noise)) ** 2)
+    policy = Fitter(CPU, "float64", 8, 0).network(problem, network.sloped(), points, points[:, 0])
+    return problem, policy.with_weights(size * rng.standard_normal(policy.parameter_count))
 
 
 def differences(function, x):

@@ -10,7 +10,7 @@ from sddenet.engine.base import Recording
 from sddenet.kernels.rollout import controls
 from sddenet.model.sampling import generator
 from sddenet.policies.policy import Policy
-from sddenet.policies.scaling import OutputMap, Standardiser
+from sddenet.policies.scaling import OutputMap, Standardiser, pooled
 from sddenet.support.checks import Array
 
 from .pilot import Pilot
@@ -24,12 +24,19 @@ LARGEST_INPUT = 1e150  # whose square can be taken
 SHAKE = 0.5  # of a control's scale
 
 
+def _alike(policy: Policy, values: Array) -> Array:
+    """One for each control, and the same for those that one row of the output layer gives."""
+    network = policy.network
+    return pooled(values, network.output_rows(policy.control_dim)) if network.exchanges_inputs else values
+
+
 def starting_map(policy: Policy, control: Array, scales: Array, clipped: bool = False) -> OutputMap:
     """Outputs of zero give `control`, and an output of one moves it by about its scale.
 
     A `clipped` map can meet the bounds exactly, and has no slope beyond them.
     """
     low, high = policy.outputs.low, policy.outputs.high
+    control, scales = (_alike(policy, values) for values in (control, scales))
     if clipped:
         return replace(OutputMap.clipping(low, high), offset=control, scale=scales)
     near_low = np.where(control - low < NEAR * scales, low, -np.inf)
@@ -93,9 +100,10 @@ def restandardise(pilot: Pilot, policy: Policy) -> Policy:
         slope = abs(outputs.scale) * np.choose(outputs.maps, [1.0, -np.expm1(-mapped), mapped * (1 - mapped), 1.0])
         wanted = np.nan_to_num(paths.u.std(axis=(0, 1)) / (slope * outputs.gain), nan=1.0)
     most = np.where(outputs.maps == controls.SIGMOID, LARGEST_SIGMOID_GAIN / outputs.gain, LARGEST_REGAIN)
-    factor = np.clip(wanted, 1 / LARGEST_REGAIN, most)
+    factor = np.clip(_alike(policy, wanted), 1 / LARGEST_REGAIN, most)
     changed = _with_inputs(policy, _standardiser(policy, paths)).with_outputs(gain=outputs.gain * factor)
-    changed.weights["output"] /= factor[:, None]
+    _, first = np.unique(policy.network.output_rows(len(factor)), return_index=True)
+    changed.weights["output"] /= factor[first, None]
     return changed
 
 

@@ -111,10 +111,10 @@ class Fitter:
     def network(self, problem: Problem, network: Network, points: Array, values: Array, size: float = 0.0) -> Policy:
         """A fresh network for (u, ∇u), scaled for u to be like `values` on `points`, or to vary by `size`."""
         policy = new_policy(Model(problem), network, False, generator(self.seed, "weights"))
-        inputs, size = Standardiser.of(points), size or float(values.std()) or float(abs(values.mean())) or 1.0
+        policy = replace(policy, inputs=Standardiser.of(points), clock=policy.clock * (policy.steps > 1))
+        inputs, size = policy.inputs, size or float(values.std()) or float(abs(values.mean())) or 1.0
         slopes = size * inputs.inverse_scale / (1 if network.with_slopes else math.sqrt(len(inputs)))
-        policy = policy.with_outputs(offset=np.append(values.mean(), 0 * slopes), scale=np.append(size, slopes))
-        return replace(policy, inputs=inputs, clock=policy.clock * (policy.steps > 1))
+        return policy.with_outputs(offset=np.append(values.mean(), 0 * slopes), scale=np.append(size, slopes))
 
 
 class Fit:

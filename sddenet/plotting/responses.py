@@ -1,7 +1,7 @@
 """A policy's control as a function of one or two states, at one step.
 
 A policy with delay reads a whole past, so each point is given the one that is typical there: the past and the other
-states are regressed on the plotted ones, over the sample paths.
+states are regressed on the plotted ones, over the sample paths. Known parameters are at the middle of their ranges.
 """
 
 from __future__ import annotations
@@ -68,6 +68,10 @@ class _Probe(Controller):
     def _require_room(self, control: Array, k: int) -> None:
         """Where the bounds cross, the plot has a gap."""
 
+    @property
+    def pools(self) -> bool:
+        return self._automaton.pools
+
 
 class Responses:
     """`states` are the components that vary, and `ranges` has the ends of any of them."""
@@ -85,7 +89,8 @@ class Responses:
         policy = self.result.policy
         if policy.network.inputs == "noise" or lacks_problem(policy):
             return None
-        return _Probe(policy, paths=POINTS[len(self.states)] ** len(self.states))
+        probe = _Probe(policy, paths=POINTS[len(self.states)] ** len(self.states))
+        return None if probe.pools else probe  # which would take the points for a population
 
     def _typical(self, k: int, pasts: Array, points: Array) -> Iterator[Array]:
         """The states on the way to each of the points, from the oldest up to step k, within those ever seen."""
@@ -108,7 +113,8 @@ class Responses:
         points = np.stack(np.meshgrid(*axes, indexing="ij"), axis=-1)
         typical = self._typical(k, pasts, points.reshape(-1, len(axes)))
         history = list(itertools.islice(typical, self.before + 1))
-        controller.reset(np.stack(history, axis=1))
+        middles = {known.name: (known.low + known.high) / 2 for known in controller.policy.known}
+        controller.reset(np.stack(history, axis=1), parameters=middles)
         for states in itertools.chain(history[-1:], typical):
             controls = controller.step(states)
         return controls.reshape(*points.shape[:-1], -1)

@@ -24,7 +24,7 @@ class Feedforward:
         return super().__new__(_Written if isinstance(policy.network, Valued) else Layered)
 
     def __init__(self, policy: Policy, step: int = 0) -> None:
-        self.inputs, self.constants = policy.inputs, np.array([policy.clock[step], 1.0])
+        self.network, self.inputs, self.constants = policy.network, policy.inputs, np.array([policy.clock[step], 1.0])
 
     def value_and_gradient(self, x: Any) -> tuple[Any, Any]:
         raise NotImplementedError
@@ -97,12 +97,12 @@ class _Written(Feedforward):
     def __init__(self, policy: Policy, step: int = 0) -> None:
         super().__init__(policy, step)
         assert isinstance(policy.network, Valued)
-        self.network, self.weights = policy.network, policy.weights
+        self._value_and_slopes, self.weights = policy.network.value_and_slopes, policy.weights
         self.scale, self.offset = policy.outputs.scale[0], policy.outputs.offset[0]
 
     def value_and_gradient(self, x: Any) -> tuple[Any, Any]:
         inputs = np.concatenate([self.inputs(x), np.broadcast_to(self.constants, (*x.shape[:-1], 2))], axis=-1)
-        value, slopes = self.network.value_and_slopes(self.weights, inputs)
+        value, slopes = self._value_and_slopes(self.weights, inputs)
         return self.offset + self.scale * value, slopes * (self.scale * self.inputs.inverse_scale)
 
     def _gradient_jacobian(self, x: Any) -> Any:

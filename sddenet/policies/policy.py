@@ -21,7 +21,7 @@ from sddenet.support.checks import Array
 from sddenet.tracing.array import lift
 from sddenet.tracing.graph import Graph, Node
 from sddenet.tracing.parameters import parameters_in
-from sddenet.tracing.terms import STATE, Term, unique
+from sddenet.tracing.terms import STATE, Term, reaching, unique
 
 from .known import Known
 from .networks import MLP, composed
@@ -58,6 +58,10 @@ class Policy:
     stationary: bool = False  # whether it has no clock, and so runs for any number of steps
     sensed: bool = False  # whether it was made for readings with sensor noise
     known: tuple[Known, ...] = ()  # the parameters that it is told
+
+    def __post_init__(self) -> None:
+        if self.network.exchanges_inputs:
+            self.inputs = self.inputs.tied(self.network.input_labels(len(self.inputs)))
 
     @property
     def control_dim(self) -> int:
@@ -244,6 +248,21 @@ def _default_terms(model: Model) -> tuple[list[Term], int]:
     return terms, model.n
 
 
+def _with_lags(model: Model, network: composed.Composed) -> tuple[Network, list[Term]]:
+    """The states and controls within the delays' reach. On another grid, it keeps to the same times."""
+    reads = [read for term in model.terms for read in term.reads()]
+    reaches = {signal: max([0, *(read.steps for read in reads if read.signal == signal)]) for signal in "xu"}
+    if model.members.sensor_noise is not None:
+        reaches["x"] = 0
+    counts = network.lags or tuple(min(reach, composed.MOST_LAGS) * (reach > 1) for reach in reaches.values())
+    lags = [
+        Term(signal, "lag", **reaching(max(reach * (index + 1) / count, signal == "u")))
+        for (signal, reach), count in zip(reaches.items(), counts, strict=True)
+        for index in range(count)
+    ]
+    return dataclasses.replace(network, lags=counts), lags
+
+
 def _kind_of_control(model: Model) -> dict[str, Any]:
     parts = () if controls.is_box(model.control_set) else model.control_set
     return {"control_set": parts, "moving_bounds": model.bounds is not None}
@@ -278,11 +297,17 @@ def new_policy(
     own_terms = network.inputs == "observed" and model.observe is None
     terms, windowed = _default_terms(model) if own_terms else ([STATE] if network.inputs == "state" else None, 0)
     network, warm = network.resolved(model, own_terms, random_history)
+    if terms and own_terms and isinstance(network, composed.Composed):
+        network, lags = _with_lags(model, network)
+        terms += lags
+    known = tuple(Known.of(model.family.names[parameter], parameter) for parameter in model.family.known if knowing)
+    read = model.readings if terms is None and model.readings else _observation(model, network, terms)
+    told = [one.node(model.family) for one in known if not _is_curve(network, one)]
+    network = network.arranged(model, [*read.outputs, *told])
     k = np.arange(-warm, model.steps)
     standard_time = (np.maximum(k, 0) / model.steps - 0.5) * 12**0.5 + np.minimum(k, 0) / max(warm, 1)
     low, high = (model.low, model.high) if network.bounds is None else np.clip([model.low, model.high], *network.bounds)
     outputs = OutputMap.within(low, high, network.output)
-    known = tuple(Known.of(model.family.names[parameter], parameter) for parameter in model.family.known if knowing)
     clock = k * model.h if network.plain else standard_time
     policy = _unweighted(model, network, terms, windowed, clock, outputs, known)
     layout = policy.layout

@@ -20,6 +20,11 @@ def _window_weights(old: Policy, new: Policy, columns: Array) -> Array:
 
 def regridded(old: Policy, new: Policy) -> Policy:
     """`new` is the same network on the other problem. It takes the weights and the scales, and keeps its own clock."""
+    if (told := [known.name for known in old.known]) != [known.name for known in new.known]:
+        raise ValueError(
+            f"The policy to start from reads {', '.join(told) or 'no parameters'}, and this problem's known sd.Random "
+            "parameters are others. To go on from a family's policy on one member, use sd.train(problem, policy)."
+        )
     if (len(old.inputs), old.windowed, old.control_dim) != (len(new.inputs), new.windowed, new.control_dim):
         raise ValueError(
             f"The policy to start from reads {len(old.inputs)} values and gives {old.control_dim}, and this problem "

@@ -20,6 +20,11 @@ MAPS: dict[int, Callable[[Any], Any]] = {
 }
 
 
+def pooled(values: Array, labels: Array) -> Array:
+    """Each value as the mean of those with its label."""
+    return np.asarray(np.bincount(labels, values) / np.bincount(labels))[labels]
+
+
 @dataclass(frozen=True)
 class Standardiser:
     centre: Array
@@ -34,6 +39,14 @@ class Standardiser:
         rounding = max(CONSTANT, 4 * np.finfo(samples[0].dtype).eps)
         scale = np.where(extent > rounding * abs(centre), deviation, abs(centre))
         return cls(centre, 1 / np.where(scale > 0, scale, fallback))
+
+    def tied(self, labels: Array) -> Standardiser:
+        """For the values of each label taken together."""
+        first = np.unique(labels, return_index=True)[1][labels]
+        if all(np.array_equal(numbers, numbers[first]) for numbers in (self.centre, self.inverse_scale)):
+            return self
+        centre = pooled(self.centre, labels)
+        return Standardiser(centre, pooled(self.inverse_scale**-2 + (self.centre - centre) ** 2, labels) ** -0.5)
 
     def __call__(self, values: Any) -> Any:
         return (values - self.centre) * self.inverse_scale

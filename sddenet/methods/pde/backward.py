@@ -34,6 +34,7 @@ from .scheme import SolveState
 FIRST_FIT = 60  # times the iterations of the later fits, which start warm
 SETTLING = 20  # the j-th fit after it is longer by SETTLING / j, to grow what the terminal condition lacks
 LATER_RATE = 0.2  # of the first fit's
+MOMENTUM = 0.9  # of the last step's change of a DeepSet's weights, with which the next fit starts
 TERMINAL_SCALE = 1e-3  # of the terminal condition's spread: the error at which its loss softens
 HEADROOM = 1e8  # times the smallest number: the least scale that a loss can be divided by
 SLOPE_WEIGHT = 4.0  # of the odd part, which is of order √h, and would otherwise leave G behind
@@ -93,6 +94,9 @@ class Backward:
             # the fit, and adds no bias to speak of only because the whole Hessian has taken out the skewed noise.
             scale = state.losses[-1] if self.equation.pde.hamiltonian is not None and index > 1 else math.inf
             problem, what, peak = self.step_problem(k, later, state.carried, scale), f"step {k}", LATER_RATE * peak
+        if later.network.exchanges_inputs and index > 2:
+            # Its pooled means drift by many of their deviations, which a short fit could not follow from rest.
+            later = later.with_weights(state.weights[-1] + MOMENTUM * (state.weights[-1] - state.weights[-2]))
         # The loss takes its noise with both signs, so an antithetic pair would be one point twice.
         optimiser = partial(Soap.following, earlier)
         return Fit(self.fitter, problem, later, self.lengths[index], peak, what, optimiser, paired=False)

@@ -34,10 +34,11 @@ def _suits_shooting(equation: Equation) -> bool:
     return bool(mild) and has_constant_coefficients(equation, pilot.x) and not is_rare(pilot.objective)
 
 
-def chosen_method(equation: Equation, method: str | None) -> str:
+def chosen_method(equation: Equation, method: str | None, symmetric: bool = False) -> str:
+    """A `symmetric` network has few weights in any dimension, so one for each step is soon fitted."""
     able, reason = _able(equation)
     if not method:
-        return "deep-bsde" if "deep-bsde" in able and _suits_shooting(equation) else able[0]
+        return "deep-bsde" if "deep-bsde" in able and not symmetric and _suits_shooting(equation) else able[0]
     if checks.choice("method", method, METHODS) not in able:
         raise ValueError(f"{equation.name} has {reason}, which {method} cannot handle. Use {' or '.join(able)}.")
     return method

@@ -58,18 +58,29 @@ class Step:
             u = np.maximum(u, equation.number("obstacle", t, point))
         return u, self.theta * equation.h * equation.generator(t, point, u, gradient) if self.theta else 0.0
 
-    def _bend_along_gradient(self, x: Any, middle: Any, noise: Any) -> Any:
-        """sᵀ∇²u s less its mean, from the Hessian's one row along σᵀ∇u, which costs the same in any dimension."""
+    def _bend(self, x: Any, middle: Any, noise: Any) -> Any:
+        """sᵀ∇²u s less its mean, from the Hessian's one row along σᵀ∇u, which costs the same in any dimension.
+
+        Over exchangeable parts, the rest of the Hessian is all but diagonal. A probe along the noise's signs then
+        finds that diagonal, and as they are independent of its sizes, the mean stays zero.
+        """
         equation, root = self.equation, math.sqrt(self.equation.h)
 
         def z_at(point: Any) -> Any:
             return equation.sigma_times(self.t, x, self.later.gradient(point), transposed=True)
 
+        def hessian_times(direction: Any) -> Any:
+            return (z_at(middle + equation.sigma_times(self.t, x, direction * (PROBE * root))) - z) * (root / PROBE)
+
         z = z_at(middle)
         axis = z / np.sqrt(z @ z + (z @ z == 0))
-        row = (z_at(middle + equation.sigma_times(self.t, x, axis * (PROBE * root))) - z) * (root / PROBE)
-        along = axis @ noise
-        return 2 * along * (row @ noise) - (row @ axis) * (along**2 + 1)
+        row, along = hessian_times(axis), axis @ noise
+        bend = 2 * along * (row @ noise) - (row @ axis) * (along**2 + 1)
+        if not self.later.network.exchanges_inputs:
+            return bend
+        signs = np.sign(noise)
+        rest = hessian_times(signs - (axis @ signs) * axis)
+        return bend + (signs * (rest - (axis @ rest) * axis)) @ (noise**2 - 1)
 
     def parts(self, x: Any, u: Any, gradient: Any, noise: Any) -> tuple[Any, Any]:
         """The even and the odd part, for standard normal `noise`."""
@@ -77,7 +88,7 @@ class Step:
         middle, shock = self.move(x, noise)
         if equation.pde.hamiltonian is None:
             # Next to a jump in the terminal condition, the estimate would add noise.
-            hessian, bend = None, 0.0 if self.last else self._bend_along_gradient(x, middle, noise)
+            hessian, bend = None, 0.0 if self.last else self._bend(x, middle, noise)
         else:
             hessian = self.later.hessian(middle)
             bend = shock @ hessian @ shock - h * equation.curvature(t, x, hessian)

@@ -14,7 +14,7 @@ from sddenet.methods.method import Context, Method, Progress, restored, with_sav
 from sddenet.model.pde import PDE, Equation
 from sddenet.optimisers.base import Optimiser
 from sddenet.policies.feedforward import Feedforward
-from sddenet.policies.networks import as_network, network_from
+from sddenet.policies.networks import MLP, DeepSet, as_network, network_from
 from sddenet.policies.policy import Policy
 from sddenet.results import provenance
 from sddenet.results.solution import Solution
@@ -35,6 +35,7 @@ ASKED = ("method", "rule", "iterations", "batch_size", "learning_rate", "seed", 
 SHOOTING_DEFAULTS = {"iterations": 3000, "batch_size": 128, "learning_rate": 0.01, "seed": 0}
 BACKWARD_DEFAULTS = SHOOTING_DEFAULTS | {"iterations": 100, "batch_size": 256}
 SHOOTING_PATHS, BACKWARD_PATHS = 1024, 2**14  # of the diffusion: for scaling alone, and to draw points from
+FEW_PARTS, FEWEST_ITERATIONS = 4, 20
 STRIDE = 100  # iterations between two points of the curve
 NOT_FINITE = (
     "the equation is not finite on some fresh paths. "
@@ -50,6 +51,11 @@ def _checked_quadrature(equation: Equation, method: str, rule: str | None) -> st
     return rule
 
 
+def _iterations_for(parts: int) -> int:
+    """A point teaches a DeepSet something of each of its parts, so with many it needs fewer."""
+    return max(round(BACKWARD_DEFAULTS["iterations"] * min(math.sqrt(FEW_PARTS / parts), 1)), FEWEST_ITERATIONS)
+
+
 def _raised(policy: Policy, change: float) -> Policy:
     """With `change` added to u, through its bias."""
     weights = policy.flat_weights()
@@ -63,12 +69,14 @@ class Solve(Method[Solution]):
     def __init__(self, pde: PDE, network: Any, asked: dict[str, Any], saved: Solution | None = None) -> None:
         """`asked` has each of `ASKED`, with None for the default."""
         self.problem, self.equation, asked = pde, Equation(pde), with_saved(asked, saved)
-        method = chosen_method(self.equation, asked["method"])
+        method = chosen_method(self.equation, asked["method"], isinstance(as_network(network, MLP()), DeepSet))
         self.small = method != "deep-bsde"
         defaults = BACKWARD_DEFAULTS if self.small else SHOOTING_DEFAULTS
-        asked |= {name: value for name, value in defaults.items() if asked[name] is None}
         default = network_from(saved.settings["network"]) if saved else default_network(method)
         plain = resolved_network(self.equation, as_network(network, default))
+        if self.small and isinstance(plain, DeepSet):
+            defaults = defaults | {"iterations": _iterations_for(len(plain.parts))}
+        asked |= {name: value for name, value in defaults.items() if asked[name] is None}
         self.network = plain.sloped() if method == "dbdp2" or plain.family == "composed" else plain
         self.settings = {
             "method": method,

@@ -5,9 +5,13 @@ from __future__ import annotations
 from dataclasses import replace
 from typing import Any
 
+from sddenet.engine.device import Device
 from sddenet.methods.fitting import plain_mlp
 from sddenet.model.pde import Equation
-from sddenet.policies.networks import MLP, Convex, Network
+from sddenet.model.symmetry import equation_parts
+from sddenet.policies.networks import MLP, Convex, DeepSet, Network
+
+from .paths import pilot_paths
 
 
 def default_network(method: str) -> MLP:
@@ -18,6 +22,9 @@ def default_network(method: str) -> MLP:
 def resolved_network(equation: Equation, network: Any) -> Network:
     if isinstance(network, Convex) and set(network.chosen()) <= {"hidden"}:
         return network.sized(equation.dim)
+    if isinstance(network, DeepSet) and set(network.chosen()) <= {"hidden", "features", "parts"}:
+        ends = pilot_paths(equation, Device("cpu", "", 1)).x[::2, -1]
+        return network.for_value(equation_parts(equation, ends, network.parts or None))
     if not plain_mlp(network):
         raise ValueError(
             "A PDE needs an sd.MLP with hidden layers, an sd.Convex or an sd.DeepSet. "

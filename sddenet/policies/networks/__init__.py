@@ -9,20 +9,23 @@ from sddenet.support import checks
 
 from .base import Network
 from .convex import Convex, SlopedConvex
+from .deepset import DeepSet, SlopedDeepSet
 from .mlp import MLP, SlopedMLP
 from .operators import DeepONet, FourierOperator
 from .recurrent import GRU, LSTM, PeepholeLSTM
 
 __all__ = [
-    "GRU", "LSTM", "MLP", "NETWORKS", "VALUE_NETWORKS", "Convex", "DeepONet", "FourierOperator", "Network",
+    "GRU", "LSTM", "MLP", "NETWORKS", "VALUE_NETWORKS", "Convex", "DeepONet", "DeepSet", "FourierOperator", "Network",
     "PeepholeLSTM", "SlopedMLP", "as_network", "network_from",
 ]  # fmt: skip
 
 NETWORKS: dict[str, type[Network]] = {
-    network.kind: network for network in (LSTM, GRU, PeepholeLSTM, MLP, Convex, DeepONet, FourierOperator)
+    network.kind: network for network in (LSTM, GRU, PeepholeLSTM, MLP, Convex, DeepSet, DeepONet, FourierOperator)
 }
 # Those of a PDE's solution.
-VALUE_NETWORKS: dict[str, type[Network]] = {network.kind: network for network in (MLP, SlopedMLP, SlopedConvex)}
+VALUE_NETWORKS: dict[str, type[Network]] = {
+    network.kind: network for network in (MLP, SlopedMLP, SlopedConvex, SlopedDeepSet)
+}
 
 
 def network_from(settings: dict[str, Any], kinds: dict[str, type[Network]] = NETWORKS) -> Network:

@@ -10,8 +10,9 @@ from typing import Any, ClassVar
 import numpy as np
 
 from sddenet.model.traced import Model
-from sddenet.support import checks
+from sddenet.support import checks, limits
 from sddenet.support.checks import Array
+from sddenet.tracing.graph import Node
 
 from .layout import Cell, Layout, Matrix
 
@@ -64,6 +65,10 @@ class Network:
         """
         raise NotImplementedError
 
+    def arranged(self, model: Model, observation: list[Node]) -> Network:
+        """The resolved network, with what it has to know of its observation filled in."""
+        return self
+
     def cell(self, inputs: int, window: int) -> Cell:
         """Its rows and matrices. `inputs` counts the time and the one, and `window` the values in the history read."""
         raise NotImplementedError
@@ -81,6 +86,19 @@ class Network:
     def sloped(self) -> Network:
         """With the same weights as this one has for one output, which it follows with that output's gradient."""
         raise TypeError(f"{self!r} cannot give its own gradient. Use sd.MLP or sd.Convex.")
+
+    @property
+    def exchanges_inputs(self) -> bool:
+        """Whether it treats some of its inputs alike, and some of its outputs, which must then be scaled alike."""
+        return False
+
+    def input_labels(self, observed: int) -> Array:
+        """A number from 0 up for each input, which is the same for those that it treats alike."""
+        return np.arange(observed)
+
+    def output_rows(self, controls: int) -> Array:
+        """For each control, the row of the output layer that gives it."""
+        return np.arange(controls)
 
     def seeded(self, state_dim: int) -> int:
         """Units whose state starts from the oldest x."""
@@ -111,6 +129,13 @@ class Network:
 
     def settings(self) -> dict[str, Any]:
         return {"kind": self.kind, **dataclasses.asdict(self)}
+
+
+def checked_widths(hidden: Any, fewest: int = 0) -> tuple[int, ...]:
+    """Of the hidden layers. One number is one layer."""
+    widths = hidden if isinstance(hidden, list | tuple) else [hidden]
+    checks.whole("the number of hidden layers", len(widths), fewest, limits.LAYERS)
+    return tuple(checks.whole("hidden", width, 1, limits.WIDTH) for width in widths)
 
 
 def default_units(model: Model) -> int:

@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import functools
-from dataclasses import dataclass
-from typing import Any, NamedTuple
+from dataclasses import dataclass, field
+from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
 
+from sddenet.support import checks
 from sddenet.support.checks import Array
 from sddenet.tracing.array import Traced, lift
 from sddenet.tracing.graph import Graph, Node
@@ -17,6 +18,8 @@ from sddenet.tracing.weights import Weights
 from .base import Network
 from .layout import Cell, Layout, Matrix
 
+MOST_LAGS = 64  # of each signal; a longer past is read at so many even points
+
 
 @dataclass(frozen=True)
 class Composed(Network):
@@ -25,7 +28,17 @@ class Composed(Network):
     Traced weights offer only what `tracing.weights.Weights` does. A matrix's last column is its bias, if it has one.
     """
 
+    # It has no memory, so by default it also observes so many past states and past controls. `new_policy` sets them.
+    lags: tuple[int, ...] | None = field(default=None, kw_only=True, repr=False)
     family = "composed"
+    clocked: ClassVar[tuple[str, ...]] = "hidden0", "output"  # the matrices whose last column but one is the time's
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.plain:
+            raise ValueError(f"The paper has no {type(self).__name__}, so it cannot be `plain`. Leave that out.")
+        if self.lags is not None:
+            object.__setattr__(self, "lags", tuple(checks.whole("lags", count, 0, MOST_LAGS) for count in self.lags))
 
     def shapes(self, observed: int, controls: int) -> dict[str, tuple[int, int]]:
         """The last is "output". The outputs are linear in it, and its last two columns are for the time and the one."""
@@ -40,9 +53,14 @@ class Composed(Network):
         raise NotImplementedError
 
     def layout(self, observed: int, window: int, controls: int) -> Layout:
-        shapes = self.shapes(observed, controls).items()
-        *hidden, output = (Matrix(name, rows, cols, observed + 2 - cols, 0, 1, False) for name, (rows, cols) in shapes)
-        return Layout(Cell(0, controls, 0, hidden), observed, output)
+        """The sources only say which columns are for the time and for a one."""
+        matrices, ones = [], [observed + 1]
+        for name, (rows, cols) in self.shapes(observed, controls).items():
+            if name not in self.clocked:
+                ones.append(ones[-1] + cols)
+            one = ones[0] if name in self.clocked else ones[-1]
+            matrices.append(Matrix(name, rows, cols, one + 1 - cols, 0, 1, False))
+        return Layout(Cell(0, controls, 0, matrices[:-1], ones=tuple(ones[1:])), observed, matrices[-1])
 
     def cell(self, inputs: int, window: int) -> Cell:
         """Its rows follow from its graph, and its matrices from `layout`."""

@@ -13,7 +13,7 @@ from sddenet.model.traced import Model
 from sddenet.support import checks, limits
 from sddenet.support.checks import Array
 
-from .base import Network, default_units
+from .base import Network, checked_widths, default_units
 from .layout import Cell, Matrix
 
 
@@ -43,9 +43,7 @@ class MLP(Network):
         super().__post_init__()
         checks.choice("activation", self.activation, activations.NAMES)
         if self.hidden is not None:
-            widths = self.hidden if isinstance(self.hidden, list | tuple) else [self.hidden]
-            checks.whole("the number of hidden layers", len(widths), 0, limits.LAYERS)
-            object.__setattr__(self, "hidden", tuple(checks.whole("hidden", w, 1, limits.WIDTH) for w in widths))
+            object.__setattr__(self, "hidden", checked_widths(self.hidden))
         if self.activation == "groupsort" and any(width % 2 for width in self.hidden or ()):
             raise ValueError(f"GroupSort sorts units in pairs, so the widths must be even, not {self.hidden}.")
         if self.lipschitz is not None:
