@@ -134,3 +134,17 @@ assert np.array_equal(shared, values) and shared.flags.writeable and values.nbyt
 """
     done = run(MPIEXEC, "-n", 2, sys.executable, "-c", script)
     assert done.returncode == 0, done.stderr
+
+
+@pytest.mark.slow
+def test_ranks_share_out_whole_populations(out):
+    sizes, settings = {"population": 5, "steps": 4}, EXACT | {"batch_size": 50, "test_paths": 150}
+    given = [f"--set={name}={value}" for name, value in sizes.items()]
+    assert (
+        on_ranks(2, "train", "--mpi", "--problem=systemic-risk", *given, *flags(settings), "--out", out).returncode == 0
+    )
+    problem = sd.problems.SystemicRisk(**sizes)
+    assert_agree(sd.load(out), sd.train(problem, **settings))
+    found = strict_json(on_ranks(2, "sensitivities", out, "--mpi", "--to=sigma", "--json").stdout)["sensitivities"]
+    alone = sd.sensitivities(problem, sd.load(out).policy, "sigma", paths=150, antithetic=True)
+    assert found["sigma"]["mean"] == pytest.approx(alone["sigma"].mean, rel=1e-9)
