@@ -17,7 +17,7 @@ _HOMES = {
     "model.random": ["Random"],
     "model.population": ["mean"],
     "model.control_sets": ["Simplex", "Choice", "Interval"],
-    "policies.networks": ["Convex", "LSTM", "GRU", "PeepholeLSTM", "MLP"],
+    "policies.networks": ["DeepONet", "FourierOperator", "DeepSet", "Convex", "LSTM", "GRU", "PeepholeLSTM", "MLP"],
     "policies.policy": ["Policy"],
     "model.risk": ["CVaR", "Entropic", "MeanVariance"],
     "methods.training": ["train"],
@@ -45,9 +45,12 @@ __all__ = [
     "CVaR",
     "Choice",
     "Convex",
+    "DeepONet",
+    "DeepSet",
     "DivergenceError",
     "Entropic",
     "Fit",
+    "FourierOperator",
     "Generator",
     "Interval",
     "MeanVariance",
@@ -92,7 +95,7 @@ if TYPE_CHECKING:
     from .model.random import Random
     from .model.risk import CVaR, Entropic, MeanVariance
     from .plotting.figures import plot
-    from .policies.networks import LSTM, MLP, Convex
+    from .policies.networks import LSTM, MLP, Convex, DeepONet, DeepSet, FourierOperator
     from .policies.networks.recurrent import GRU, PeepholeLSTM
     from .policies.policy import Policy
     from .results.fit import Fit
