@@ -13,7 +13,7 @@ import click
 from sddenet.engine.device import DTYPES, core_count
 from sddenet.kernels.targets.cpu.simd import host_simd
 
-from .accuracy import data, families, hybrid, language, operators, pdes, populations
+from .accuracy import data, families, hybrid, language, networks, operators, pdes, populations
 from .accuracy import training as accuracy
 from .accuracy.hard.picture import wall_command
 from .accuracy.hard.table import hard_command
@@ -132,6 +132,7 @@ main.add_command(populations.populations_command)
 main.add_command(data.data_command)
 main.add_command(operators.operators_command)
 main.add_command(operators.operator_steps_command)
+main.add_command(networks.networks_command)
 main.add_command(wall_command)
 main.add_command(neon.neon_command)
 

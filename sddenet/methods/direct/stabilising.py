@@ -54,7 +54,7 @@ def _fitted(workshop: Workshop, linear: Policy) -> Policy:
 def stabilised(workshop: Workshop, fresh: Policy, steps: int) -> Policy | None:
     """The untrained network, made to give the feedback that is found from `steps` on. None if it has too many gains."""
     linear, model = _linear_part(fresh), workshop.model
-    if linear.parameter_count > MOST_GAINS:
+    if linear.parameter_count > MOST_GAINS or fresh.network.exchanges_inputs:
         return None
     while steps < model.steps:
         linear = over_steps(_fitted(workshop.until(steps), linear), model)
