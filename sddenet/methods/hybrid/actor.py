@@ -23,7 +23,8 @@ from .lookahead import Lookahead
 from .newton import Newton, OutputLayer
 
 REFITS, TRAVELLING = 3, 0.4  # an actor is fitted again if a weight went that share of the way that Adam could take it
-STATES = 64  # for each weight of an output, on which Newton's method works and actors are compared
+STATES = 64  # for each weight of an output, on which Newton's method works and actors are ranked
+COMPARED = 1024  # states, on which an actor is compared with the guide
 BEHIND, SIGNIFICANT = 1e-3, 3.0  # an actor is worse than the guide: by that share of the stake, and standard errors
 MARGIN = 0.005  # of a map's range or scale: an imitation stays this far inside a bound, where the map has some slope
 
@@ -35,6 +36,12 @@ def _raw_outputs(outputs: OutputMap, controls: Array) -> Array:
     inverses = {SOFTPLUS: above + np.log(-np.expm1(-above)), SIGMOID: np.log(between / (1 - between))}
     levels = np.select([outputs.maps == kind for kind in inverses], list(inverses.values()), mapped)
     return np.asarray((levels - outputs.shift) / outputs.gain)
+
+
+def _is_a_loss(savings: Array, stake: float) -> bool:
+    if not (len(savings) and np.isfinite(savings).all()):
+        return bool(len(savings))
+    return bool(-savings.mean() > BEHIND * stake + SIGNIFICANT * savings.std() / len(savings) ** 0.5)
 
 
 class Acting:
@@ -79,23 +86,18 @@ class Acting:
         lookahead, seen = self.lookahead, self.seen[: STATES * later.layout.output.cols]
         costs = lookahead.control_costs(lookahead.cases(len(seen), self.rng))
 
-        def improved(actor: Policy) -> tuple[Policy, Array]:
+        def improved(actor: Policy) -> Policy:
             newton = Newton(OutputLayer(actor, seen), costs, lookahead.stake, self.rng)
-            if newton.descend():
-                return newton.layer.actor, newton.costs
-            return priced(self._descended(newton.layer.actor))
+            return newton.layer.actor if newton.descend() else self._descended(newton.layer.actor)
 
-        def priced(actor: Policy) -> tuple[Policy, Array]:
-            return actor, costs(control_of(actor, seen))[0]
+        def savings(actor: Policy, count: int) -> Array:
+            """Over the guide's controls, in the first states where those have a finite cost."""
+            guided = costs(lookahead.stage.middle[: len(seen)][:count])[0]
+            saved = guided - costs(control_of(actor, seen[:count]))[0]
+            return np.asarray(np.where(np.isnan(saved), -np.inf, saved)[np.isfinite(guided)])
 
-        own, guided = improved(later), costs(lookahead.stage.middle[: len(seen)])[0]
-        finite = np.isfinite(own[1]) & np.isfinite(guided)
-        losses = own[1][finite] - guided[finite]
-        if (
-            not finite.any()
-            or losses.mean() <= BEHIND * lookahead.stake + SIGNIFICANT * losses.std() / len(losses) ** 0.5
-        ):
-            return own[0]
-        imitation = self._imitation(own[0])
-        candidates = own, priced(imitation), improved(imitation)
-        return candidates[int(np.nanargmin([prices[finite].mean() for _, prices in candidates]))][0]
+        own = improved(later)
+        if not _is_a_loss(savings(own, COMPARED), lookahead.stake):
+            return own
+        imitation = self._imitation(own)
+        return max(own, imitation, improved(imitation), key=lambda actor: savings(actor, len(seen)).mean())

@@ -64,25 +64,25 @@ class Newton:
         costs, slopes = self._costs(controls)
         return costs, np.where(np.isfinite(slopes), slopes, 0.0) * (above - below) / (2 * NUDGE)
 
-    def _own_moves(self) -> Array:
-        """Those of the raw outputs, if each state took a step of its own."""
+    def _inverse_curvature(self) -> Array:
         probed = self.layer.raw[: max(PROBED, 8 * self.slopes.shape[1])]
         moves = PROBE * self.rng.standard_normal(probed.shape)
         changes = self._at(probed + moves)[1] - self.slopes[: len(probed)]
         hessian = np.linalg.solve(gram(moves), moves.T @ changes / len(moves))
         curvatures, axes = np.linalg.eigh((hessian + hessian.T) / 2)
-        return np.asarray(-self.slopes @ (axes / np.maximum(abs(curvatures), FLATTEST * self.stake) @ axes.T))
+        return np.asarray(axes / np.maximum(abs(curvatures), FLATTEST * self.stake) @ axes.T)
 
     def _gain(self, moves: Array) -> float:
         return float(-np.sum(moves * self.slopes) / len(moves) / 2)
 
     def descend(self) -> bool:
         """Returns whether no state has anything left to gain. Noise in the slopes counts as a gain."""
-        layer, least, length, own = self.layer, WORTHWHILE * self.stake, 1.0, self._own_moves()
+        layer, least, length, inverse = self.layer, WORTHWHILE * self.stake, 1.0, self._inverse_curvature()
         noise_share = 2 * layer.design.shape[1] / len(layer.design)  # twice what a fit to noise alone would promise
         for _ in range(STEPS):
+            own = -self.slopes @ inverse  # the moves of the raw outputs, if each state took a step of its own
             if self._gain(own) <= least:
-                break
+                return True
             change = length * layer.regressed(own)
             moves = layer.design @ change.T
             if self._gain(moves) <= least + noise_share * self._gain(own):
@@ -91,7 +91,8 @@ class Newton:
             if np.mean((costs - self.costs)[np.isfinite(self.costs)]) < 0:
                 layer.move(change)
                 self.costs, self.slopes = costs, slopes
-                own = self._own_moves()
+                if self._gain(-slopes @ inverse) > least:
+                    inverse = self._inverse_curvature()
             else:
                 length /= 4
-        return self._gain(own) <= least
+        return False

@@ -57,6 +57,7 @@ class Regression:
         rows = inputs[:, :-1]
         self.scales = np.maximum(rows.std(axis=0), NARROWEST / later.network.inputs.inverse_scale[: rows.shape[1]])
         self._known: tuple[Any, ...] = (None,)  # a network, and its labels
+        self._latest: tuple[Any, ...] = (None,)  # a critic, and its slopes' errors
         standard = (rows - rows.mean(axis=0)) / self.scales
         nearness = 1 / (1 + np.einsum("ij,ij->i", standard, standard) / rows.shape[1])
         self.shares = nearness / nearness.sum()  # of the states, in the network's fit
@@ -75,11 +76,18 @@ class Regression:
             self._known = critic.network, *network_labels(critic.network, self.inputs, self.labels.terminal_slopes)
         return gain * self._known[1], gain * self._known[2]
 
+    def _slope_errors(self, critic: Critic) -> Array:
+        if self._latest[0] is not critic:
+            slopes = critic.quadratic.slopes(self.inputs, self.labels.terminal_slopes) + self._network(critic)[1]
+            self._latest = critic, self.labels.slopes - slopes
+        return np.asarray(self._latest[1])
+
+    def _value_errors(self, critic: Critic) -> Array:
+        return np.asarray(self.labels.values - critic.quadratic.value(self.inputs) - self._network(critic)[0])
+
     def errors(self, critic: Critic) -> tuple[Array, Array]:
         """The labels less the critic's values and slopes."""
-        (values, slopes), quadratic = self._network(critic), critic.quadratic
-        slopes = slopes + quadratic.slopes(self.inputs, self.labels.terminal_slopes)
-        return self.labels.values - values - quadratic.value(self.inputs), self.labels.slopes - slopes
+        return self._value_errors(critic), self._slope_errors(critic)
 
     def _centred(self, columns: Array) -> Array:
         """So that a sum of products over the states is a weighted covariance."""
@@ -89,7 +97,7 @@ class Regression:
 
     def _credibility(self, critic: Critic) -> Array:
         """A few states beside a singularity would bend the quadratic everywhere, so they are left to the network."""
-        _, errors = self.errors(critic)
+        errors = self._slope_errors(critic)
         squares = np.einsum("ij,ij,j->i", errors, errors, self.scales**2)
         most = OUTLYING**2 * np.quantile(squares, 0.99)
         return np.divide(most, squares, out=np.ones(len(squares)), where=squares > most) ** 2
@@ -100,8 +108,7 @@ class Regression:
             without_terminal = np.append(critic.quadratic.linear[:-1], 0.0)
             critic = replace(critic, quadratic=critic.quadratic._replace(linear=without_terminal))
         quadratic = self._from_slopes(critic) if self.with_slopes else self._from_values(critic)
-        network, _ = self._network(replace(critic, quadratic=quadratic))
-        offset = self.shares @ (self.labels.values - quadratic.value(self.inputs) - network)
+        offset = self.shares @ self._value_errors(replace(critic, quadratic=quadratic))
         return replace(critic, quadratic=quadratic._replace(constant=quadratic.constant + offset))
 
     def _from_values(self, critic: Critic) -> Quadratic:
@@ -112,7 +119,7 @@ class Regression:
         sizes = np.maximum(features.std(axis=0), RIDGE * abs(features).mean(axis=0))
         sizes[sizes == 0] = 1.0
         design = np.hstack([self.standard, self._centred(features / sizes)])
-        errors = self._centred(self.errors(critic)[0][:, None])[:, 0]
+        errors = self._centred(self._value_errors(critic)[:, None])[:, 0]
         changes = np.linalg.solve(design.T @ design + RIDGE * np.eye(design.shape[1]), design.T @ errors)
         *linear, bend, gain = changes / np.append(self.scales, sizes)
         curvatures = old.curvatures * (1 + bend)
@@ -122,7 +129,7 @@ class Regression:
         old, (_, slopes, terminal), network = critic.quadratic, self.labels, self._network(critic)[1]
         features = {"terminal": terminal} if not self.convex else {}
         features |= {"network": network} if old.gain else {}
-        factors, crossed, precisions = self._factors(self.errors(critic)[1], list(features.values()))
+        factors, crossed, precisions = self._factors(self._slope_errors(critic), list(features.values()))
         changes = dict(zip(features, factors, strict=True))
         share, growth = old.linear[-1] + changes.get("terminal", 0.0), _growth(changes.get("network", 0.0))
         linear = self.weights @ (slopes - share * terminal - growth * network)  # squares have no slope at the centre
