@@ -68,8 +68,8 @@ class Critic:
 
     @property
     def convex(self) -> bool:
-        """Whether its network is. That then leaves out the last input, as the terminal cost need not be convex."""
-        return len(self.network.inputs) < len(self.quadratic.centre)
+        """A convex network leaves out the last input, as the terminal cost need not be convex."""
+        return self.network.network.convex
 
     def value(self, inputs: Any) -> Any:
         """For real arrays of inputs, or for traced ones."""

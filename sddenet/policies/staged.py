@@ -14,7 +14,7 @@ from sddenet.support import checks
 from sddenet.support.checks import Array
 
 from .critic import Critic, Quadratic
-from .feedforward import Feedforward
+from .feedforward import Feedforward, Layered
 from .policy import Policy
 
 LARGEST_TERMINAL = 1e30  # that a critic reads
@@ -22,7 +22,7 @@ LARGEST_TERMINAL = 1e30  # that a critic reads
 
 def control_of(actor: Policy, observation: Any) -> Any:
     """One step's control, for real arrays of observations or for a traced one."""
-    levels = Feedforward(actor.with_outputs(scale=actor.outputs.gain, offset=actor.outputs.shift))
+    levels = Layered(actor.with_outputs(scale=actor.outputs.gain, offset=actor.outputs.shift))
     return actor.outputs.at_levels(levels.outputs(observation))
 
 

@@ -66,7 +66,7 @@ class BackwardPass:
     def begin(self, actor: Network, critic: Network) -> Fitted:
         """A convex critic does not read the terminal cost, which need not be convex."""
         first = replace(self._network(actor, self.seen, self.model.m), outputs=self.scaled.outputs)
-        inputs = [stage.rows if getattr(critic, "convex", False) else stage.inputs for stage in self.stages]
+        inputs = [stage.rows if critic.convex else stage.inputs for stage in self.stages]
         return Fitted(first, self._network(critic, inputs, 1))
 
     def _earliest(self, fitted: Fitted) -> Critic:
@@ -74,7 +74,7 @@ class BackwardPass:
         size = self.window.size
         if len(fitted.quadratics):
             return Critic(fitted.critic, Quadratic.from_flat(fitted.quadratics[0], size + 1))
-        rank = min(size, MOST_AXES) if len(fitted.critic.inputs) > size else 1  # a convex one uses none
+        rank = 1 if fitted.critic.network.convex else min(size, MOST_AXES)  # a convex critic uses none
         return Critic(fitted.critic, Quadratic.of_terminal(size + 1, rank).times(self.model.sign))
 
     def extended(self, fitted: Fitted, effort: Effort) -> Fitted:

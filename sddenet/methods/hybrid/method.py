@@ -110,12 +110,14 @@ def _network(model: Model, network: Any) -> MLP:
 def _critic(given: Any, actors: MLP) -> Network:
     """By default it has the actors' widths, and is smooth, as its slopes are what they learn from."""
     network = as_network(given, MLP(activation="tanh"))
+    if getattr(network, "convex", False) and set(network.chosen()) <= {"hidden"}:
+        return cast(Network, network)
     if not (plain_mlp(network) and network.lipschitz is None):
         raise ValueError(
             f"Hybrid-Now's critic cannot be {network!r}. Give sd.Convex(), or an sd.MLP with hidden layers, "
             "of which only hidden and activation are set."
         )
-    return replace(network, hidden=network.hidden or actors.hidden, window=0.0)
+    return cast(Network, replace(network, hidden=network.hidden or actors.hidden, window=0.0))
 
 
 def _sample_values(scorer: Scorer, result: Result, staged: StagedPolicy) -> Array:

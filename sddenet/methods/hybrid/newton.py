@@ -7,7 +7,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from sddenet.policies.feedforward import Feedforward
+from sddenet.policies.feedforward import Layered
 from sddenet.policies.policy import Policy
 from sddenet.support.checks import Array
 
@@ -28,7 +28,7 @@ class OutputLayer:
     """An actor's output layer, on the states that it has `seen`."""
 
     def __init__(self, actor: Policy, seen: Array) -> None:
-        standard, hidden, _ = Feedforward(actor).features(seen)
+        standard, hidden, _ = Layered(actor).features(seen)
         self.actor, self.hidden = actor, hidden.shape[1]
         self.design = np.hstack([standard, np.broadcast_to([0.0, 1.0], (len(seen), 2)), hidden])  # with an idle clock
         self.raw = self.design @ actor.weights["output"].T
