@@ -1,6 +1,6 @@
 """A Bermudan call on the larger of two assets, priced in price coordinates by a convex network.
 
-sddenet solve --problem examples/bermudan.py:MaxCall
+sddenet solve --problem examples/bermudan.py:MaxCall --network convex
 """
 
 from dataclasses import dataclass

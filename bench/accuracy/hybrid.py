@@ -43,6 +43,7 @@ RUNS: dict[str, dict[str, str]] = {
     "global": {},
     "hybrid": {"method": "hybrid"},
     "hybrid, constant guide": {"method": "hybrid", "guide": "constant"},
+    "hybrid, convex critic": {"method": "hybrid", "critic": "convex"},  # only if asked for: not every value is convex
 }
 
 
@@ -50,7 +51,7 @@ def _measure(problem: sd.Problem, seed: int, runs: Sequence[str]) -> dict[str, t
     """For each run, its gap, its guide's gap, its value's error, its seconds and whether it returned its guide."""
     figures, reference = {}, problem.solution
     for name, options in RUNS.items():
-        if name not in runs and reference is not None:
+        if name not in runs and reference is not None:  # without one, the first run is the reference
             continue
         began = time.process_time()
         result = sd.train(problem, seed=seed, device="cpu", threads=1, progress=False, **options)  # type: ignore[arg-type]
@@ -66,7 +67,7 @@ def _measure(problem: sd.Problem, seed: int, runs: Sequence[str]) -> dict[str, t
 
 @click.command("hybrid")
 @click.option("--case", "names", multiple=True, type=click.Choice(list(CASES)), default=list(CASES))
-@click.option("--run", "runs", multiple=True, type=click.Choice(list(RUNS)), default=list(RUNS))
+@click.option("--run", "runs", multiple=True, type=click.Choice(list(RUNS)), default=list(RUNS)[:-1])
 @click.option("--seeds", type=click.IntRange(1), default=5)
 @click.option(
     "--out", type=click.Path(dir_okay=False, path_type=Path), default="bench-hybrid.h5", help="The results file."

@@ -182,6 +182,20 @@ def test_a_delayed_control_reaches_its_optimum_and_its_value(delayed):
     assert 0 < delayed.residuals.min() <= delayed.residuals.max() < 0.2 * exact.std()
 
 
+@pytest.mark.slow
+def test_a_convex_critic_gives_a_concave_value_when_maximising(tmp_path):
+    sd.train(Delayed(), critic=sd.Convex(), out=tmp_path / "run.h5", **QUICK | {"guide": None})
+    result = sd.load(tmp_path / "run.h5", Delayed())
+    assert result.policy.critic.network.convex
+    assert abs(result.test.gap) < 0.005
+    x = np.array([-1.0, 0.0, 1.0])
+    exact = -((x - 1) ** 2) / 2 - 0.09 * 0.25 * (1 / 1.75 + 1 / 1.5 + 1 / 1.25 + 3)
+    assert_allclose(result.value(0, x), exact, atol=0.01)
+    a, b = 20 * np.random.default_rng(0).standard_normal((2, 200, 3, 1))  # far from any state that it learned on
+    one, other, middle = (result.value(0.5, state[:, 0], state[:, 1:]) for state in (a, b, (a + b) / 2))
+    assert np.all(middle >= (one + other) / 2 - 1e-9)
+
+
 def test_a_best_control_that_jumps_between_steps_is_followed():
     problem = make(running=lambda t, x, u: 1 + np.sum((u - np.cos(4 * np.pi * t)) ** 2))
     result = sd.train(problem, **QUICK | {"guide": None})

@@ -57,9 +57,8 @@ def _trained(
 
     rows = np.column_stack(parts if critic.convex else [*parts, labels.terminal_slopes]).astype(fitter.dtype)
     problem, (iterations, peak) = OneStep(rows, read, misfit, noises=1), effort.of(warm=bool(quadratic.gain))
-    network, _ = Fit(
-        fitter, problem, sloped(critic.network), math.ceil(SHARE * iterations), peak, what, Soap, paired=False
-    ).finish()
+    fit = Fit(fitter, problem, sloped(critic.network), math.ceil(SHARE * iterations), peak, what, Soap, paired=False)
+    network, _ = fit.finish()
     return Critic(replace(critic.network, weights=network.weights), quadratic._replace(gain=gain))
 
 

@@ -51,7 +51,7 @@ DEFAULTS = {"iterations": 200, "batch_size": 256, "learning_rate": 0.01}
 GUIDES = "global", "constant"
 GUIDE_ITERATIONS = 500
 PASSES, SETBACKS = 6, 1  # at most; a setback is a pass that ends worse than the policy it explored with
-SHAKE, FINE_SHAKE = 0.5, 0.2  # of the first pass, in the control's scales; the second is round a trained guide
+SHAKE, FINE_SHAKE = 0.5, 0.2  # of the first pass, in the control's scales; the second is around a trained guide
 FADE, RETREAT = 0.7, 0.35  # what is left of the shake after a gain, and after a setback
 # As shares of the spread of the paths' costs:
 AGREEMENT = 1e-3  # a pass that loses less is as good as its guide
@@ -110,8 +110,8 @@ def _network(model: Model, network: Any) -> MLP:
 def _critic(given: Any, actors: MLP) -> Network:
     """By default it has the actors' widths, and is smooth, as its slopes are what they learn from."""
     network = as_network(given, MLP(activation="tanh"))
-    if getattr(network, "convex", False) and set(network.chosen()) <= {"hidden"}:
-        return cast(Network, network)
+    if isinstance(network, Network) and network.convex and set(network.chosen()) <= {"hidden"}:
+        return network
     if not (plain_mlp(network) and network.lipschitz is None):
         raise ValueError(
             f"Hybrid-Now's critic cannot be {network!r}. Give sd.Convex(), or an sd.MLP with hidden layers, "
