@@ -24,6 +24,8 @@ TOLERANCE = 0.02  # of the slopes' size: errors that add up to less over all ste
 SMALLEST_SLOPE = 0.01  # of the slopes' mean variance: no slope counts as varying less
 SLOPE_WEIGHT = 4.0  # of all slopes together in the network's loss, where the value has 1
 SHARE = 0.5  # of an actor's iterations, as slopes and SOAP make each count for more
+# A convex network has no quadratic to follow a change of shape for it, so it is fitted again while that pays.
+CONVEX_FITS, PROGRESS = 5, 0.5  # at most; and the share to which some error's variance must have fallen
 LEAST_GAIN = 0.3  # of the values' errors, so that the network's steps are large enough to mend them
 
 
@@ -81,6 +83,11 @@ def fit_critic(
     regression = Regression(inputs[learned], labels.part(learned), lookahead.later, with_slopes)
     critic = regression.settled(lookahead.later)
     variances = _variances(*regression.errors(critic), regression)
-    if variances.any() and not _leaves_nothing(variances, regression, lookahead.model.steps):
+    for _ in range(CONVEX_FITS if critic.convex else 1):
+        if not variances.any() or _leaves_nothing(variances, regression, lookahead.model.steps):
+            break
         critic = regression.settled(_trained(critic, regression, variances, fitter, effort, f"the critic of step {k}"))
+        before, variances = variances, _variances(*regression.errors(critic), regression)
+        if np.all(variances >= PROGRESS * before):
+            break
     return critic, float(np.sqrt(np.mean((labels.values[tested] - critic.value(inputs[tested])) ** 2)))
