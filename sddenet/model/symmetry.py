@@ -166,7 +166,7 @@ class _Probe:
         usual = self.leaves(parts, drives, np.arange(len(parts)))
         for shuffle in _shuffles(len(parts)):
             moved, order = self.leaves(parts, drives, shuffle), _order(model.n, parts, shuffle)
-            pairs = [(numbers, slice(None)), ([stated.step.state], order)]
+            pairs: list[tuple[list[Node], Any]] = [(numbers, slice(None)), ([stated.step.state], order)]
             if model.bounds is not None and drives is not None:
                 of_controls = _order(model.m, drives, shuffle)
                 pairs.append(([model.bounds], np.append(of_controls, model.m + of_controls)))
@@ -194,7 +194,7 @@ def _observed_parts(probe: _Probe, parts: Array, drives: Array, observation: Seq
         for shuffle in (np.arange(len(parts)), *_shuffles(len(parts)))
     )
     stays = _close(usual, others).all(axis=0)
-    unclaimed, columns = ~(stays & _close(usual, cycled).all(axis=0)), []
+    unclaimed, columns = np.array(~(stays & _close(usual, cycled).all(axis=0))), []
     while (firsts := np.flatnonzero(unclaimed & stays)).size:
         column = [int(firsts[0])]
         unclaimed[column[0]] = False

@@ -14,7 +14,7 @@ from sddenet.methods.method import Context, Method, Progress, restored, with_sav
 from sddenet.model.pde import PDE, Equation
 from sddenet.optimisers.base import Optimiser
 from sddenet.policies.feedforward import Feedforward
-from sddenet.policies.networks import MLP, DeepSet, as_network, network_from
+from sddenet.policies.networks import MLP, DeepSet, Network, as_network, network_from
 from sddenet.policies.policy import Policy
 from sddenet.results import provenance
 from sddenet.results.solution import Solution
@@ -56,6 +56,12 @@ def _iterations_for(parts: int) -> int:
     return max(round(BACKWARD_DEFAULTS["iterations"] * min(math.sqrt(FEW_PARTS / parts), 1)), FEWEST_ITERATIONS)
 
 
+def _saved_network(saved: Solution) -> Network:
+    """Format 1 had only the MLP, and left it out of the settings."""
+    stored = saved.settings.get("network")
+    return network_from(stored) if stored else MLP(**saved.networks[0].network.chosen())
+
+
 def _raised(policy: Policy, change: float) -> Policy:
     """With `change` added to u, through its bias."""
     weights = policy.flat_weights()
@@ -69,11 +75,11 @@ class Solve(Method[Solution]):
     def __init__(self, pde: PDE, network: Any, asked: dict[str, Any], saved: Solution | None = None) -> None:
         """`asked` has each of `ASKED`, with None for the default."""
         self.problem, self.equation, asked = pde, Equation(pde), with_saved(asked, saved)
-        method = chosen_method(self.equation, asked["method"], isinstance(as_network(network, MLP()), DeepSet))
+        kept = saved and _saved_network(saved)
+        method = chosen_method(self.equation, asked["method"], isinstance(as_network(network, kept or MLP()), DeepSet))
         self.small = method != "deep-bsde"
         defaults = BACKWARD_DEFAULTS if self.small else SHOOTING_DEFAULTS
-        default = network_from(saved.settings["network"]) if saved else default_network(method)
-        plain = resolved_network(self.equation, as_network(network, default))
+        plain = resolved_network(self.equation, as_network(network, kept or default_network(method)))
         if self.small and isinstance(plain, DeepSet):
             defaults = defaults | {"iterations": _iterations_for(len(plain.parts))}
         asked |= {name: value for name, value in defaults.items() if asked[name] is None}

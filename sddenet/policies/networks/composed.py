@@ -38,6 +38,8 @@ class Composed(Network):
         if self.plain:
             raise ValueError(f"The paper has no {type(self).__name__}, so it cannot be `plain`. Leave that out.")
         if self.lags is not None:
+            if np.shape(self.lags) != (2,):
+                raise ValueError(f"lags must be two counts, of past states and of past controls, not {self.lags!r}.")
             object.__setattr__(self, "lags", tuple(checks.whole("lags", count, 0, MOST_LAGS) for count in self.lags))
 
     def shapes(self, observed: int, controls: int) -> dict[str, tuple[int, int]]:

@@ -104,7 +104,7 @@ class DeepSet(Valued):
             observed = sum(node.size for node in observation)
             return replace(self, parts=(), reads=(), drives=())._sized(observed, 2 * default_units(model))
         parts, reads, drives = problem_parts(model, observation, self.parts or None)
-        found = replace(self, parts=parts, reads=reads, drives=drives)
+        found = replace(self, parts=parts, reads=_table("reads", reads), drives=_table("drives", drives))
         return found._sized(reads.shape[1], PART_UNITS if drives.size else UNITS)
 
     def sloped(self) -> Network:
