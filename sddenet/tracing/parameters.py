@@ -11,6 +11,7 @@ from sddenet.support.checks import Array
 
 from .graph import Node, copied, ordered
 from .interpret import values_on_paths
+from .recording import current
 from .terms import Expression
 
 PREPARED = "prepared"  # as a parameter's `detail`: what a network's opening has left for its steps
@@ -32,6 +33,8 @@ class Parameter:
 
 def is_parametric(node: Node) -> bool:
     """Whether it depends on parameters, and on nothing else that varies."""
+    if current().functions:  # a draw has values in its parameters' places, and may be a long chain to walk
+        return False
     waiting, seen, found = [node], {node}, False
     while waiting:
         part = waiting.pop()
