@@ -166,7 +166,7 @@ class Past:
 
     def _varied_weights(self, kernel: Callable[[float], Any], steps: float, rule: str) -> Any:
         """The quadrature is linear in the kernel's values."""
-        values = []
+        values: list[Any] = []
 
         def units(times: Array) -> Array:
             values.extend(kernel(s) for s in times)
