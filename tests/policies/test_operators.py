@@ -17,12 +17,12 @@ import sddenet as sd
 from sddenet.engine.device import Device
 from sddenet.evaluation.gradients import check_gradient
 from sddenet.model.traced import Model
-from sddenet.policies.networks import DeepONet, FourierOperator, network_from
+from sddenet.policies.networks import network_from
 from sddenet.policies.networks.operators import PADDING, fourier_matrices, mixed_modes
 
 EXAMPLE = runpy.run_path(str(Path(__file__).parents[2] / "examples" / "robust_control.py"))
 Preview = EXAMPLE["Preview"]
-SMALL = DeepONet((5, 3), channels=2, basis=3, branch=4), FourierOperator((5,), channels=5, modes=3)
+SMALL = sd.DeepONet((5, 3), channels=2, basis=3, branch=4), sd.FourierOperator((5,), channels=5, modes=3)
 BOTH = pytest.mark.parametrize("network", SMALL, ids=lambda network: network.kind)
 pytestmark = pytest.mark.filterwarnings("ignore::sddenet.support.errors.OutOfRangeWarning")
 
@@ -85,7 +85,7 @@ def test_the_spectral_map_is_numpys_fft_with_complex_matrices():
     assert_allclose(found, np.fft.irfft(mixed, period, axis=0)[:points], atol=1e-12)
 
 
-@pytest.mark.parametrize("network", [DeepONet(), FourierOperator()], ids=lambda network: network.kind)
+@pytest.mark.parametrize("network", [sd.DeepONet(), sd.FourierOperator()], ids=lambda network: network.kind)
 def test_a_finer_curve_gives_nearly_the_same_channels(network):
     policy = random_policy(Preview(), network)
 
@@ -128,7 +128,7 @@ READINGS = {  # the shape, how it is read, and then the axis and the times in st
 @pytest.mark.parametrize("name", READINGS)
 def test_a_curves_times_follow_from_how_it_is_read(name):
     shape, read, axis, times = READINGS[name]
-    (grid,) = resolved(FourierOperator(), Reader(normal(*shape), read)).curves
+    (grid,) = resolved(sd.FourierOperator(), Reader(normal(*shape), read)).curves
     assert grid.axis == axis
     assert_allclose(grid.times, times, atol=1e-5)
 
@@ -142,8 +142,8 @@ def test_components_are_put_on_one_scale():
 
 def test_rough_curves_get_enough_modes_for_every_point():
     rough = replace(Preview(), curve=normal(51))
-    assert resolved(FourierOperator(), rough).modes >= 0.95 * PADDING * 50 / 2
-    assert resolved(DeepONet(), rough).basis == 50
+    assert resolved(sd.FourierOperator(), rough).modes >= 0.95 * PADDING * 50 / 2
+    assert resolved(sd.DeepONet(), rough).basis == 50
 
 
 @BOTH
@@ -178,7 +178,7 @@ def test_the_exact_rule_has_the_exact_cost():
     assert cost == pytest.approx(0.592562, abs=1e-6)
 
 
-@pytest.mark.parametrize("network", [DeepONet(), FourierOperator()], ids=lambda network: network.kind)
+@pytest.mark.parametrize("network", [sd.DeepONet(), sd.FourierOperator()], ids=lambda network: network.kind)
 @pytest.mark.slow
 def test_one_training_serves_every_curve(network, tmp_path):
     sd.train(Preview(), network, iterations=400, batch_size=64, test_paths=256, progress=False).save(tmp_path / "r.h5")
@@ -190,7 +190,7 @@ def test_one_training_serves_every_curve(network, tmp_path):
 
 @pytest.mark.slow
 def test_the_worst_curve_is_costlier_than_its_neighbours():
-    problem, policy = Preview(), random_policy(Preview(), FourierOperator())
+    problem, policy = Preview(), random_policy(Preview(), sd.FourierOperator())
     low, high = np.full(4, -0.5), np.array([0.2, 1.0, 0.4, 0.7])
     worst = EXAMPLE["worst_curve"](problem, policy, low, high, starts=1)
     costs = [

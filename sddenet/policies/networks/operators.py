@@ -18,7 +18,7 @@ from sddenet.support import checks, limits
 from sddenet.support.checks import Array
 from sddenet.tracing.weights import by_blocks
 
-from .base import Network, default_units
+from .base import Network, checked_widths, default_units
 from .composed import Composed
 from .curves import Grid, grid_of, interpolated, resampled, richness
 
@@ -41,18 +41,14 @@ class Operator(Composed):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        if self.plain:
-            raise ValueError(f"The paper has no {type(self).__name__}, so it cannot be `plain`. Leave that out.")
         if self.hidden is not None:
-            widths = self.hidden if isinstance(self.hidden, list | tuple) else [self.hidden]
-            checks.whole("the number of hidden layers", len(widths), 0, limits.LAYERS)
-            object.__setattr__(self, "hidden", tuple(checks.whole("hidden", w, 1, limits.WIDTH) for w in widths))
+            object.__setattr__(self, "hidden", checked_widths(self.hidden))
         self._check_size("channels")
         object.__setattr__(self, "curves", tuple(map(Grid.restored, self.curves)))
 
-    def _check_size(self, name: str, least: int = 1, most: int = limits.WIDTH) -> None:
+    def _check_size(self, name: str, most: int = limits.WIDTH) -> None:
         if (size := getattr(self, name)) is not None:
-            object.__setattr__(self, name, checks.whole(name, size, least, most))
+            object.__setattr__(self, name, checks.whole(name, size, 1, most))
 
     def resolved(self, model: Model, own_terms: bool, random_history: bool) -> tuple[Network, int]:
         name, arrays = type(self).__name__, [parameter for parameter in model.family.known if parameter.shape]
@@ -77,8 +73,9 @@ class Operator(Composed):
 
     def shapes(self, observed: int, controls: int) -> dict[str, tuple[int, int]]:
         """The output layer reads the head's inputs too, so a linear rule needs no hidden unit."""
-        shapes = self.operator_shapes(self.channels) if self.channels and self.curves else {}
-        cols = inputs = (self.channels or 0) + observed + 2
+        assert self.channels is not None
+        shapes = self.operator_shapes(self.channels)
+        cols = inputs = self.channels + observed + 2
         units = 0
         for index, units in enumerate(self.hidden or ()):
             shapes[f"hidden{index}"], cols = (units, cols), units + 1
@@ -195,7 +192,7 @@ class FourierOperator(Operator):
     def __post_init__(self) -> None:
         super().__post_init__()
         self._check_size("modes")
-        self._check_size("layers", 1, limits.LAYERS)
+        self._check_size("layers", limits.LAYERS)
         object.__setattr__(self, "span", tuple(self.span))
 
     def sized(self, steps: int, signals: int, rich: int) -> Operator:
