@@ -17,9 +17,9 @@ from bench.harness import parity, report
 from bench.harness.cases import PAPER, SMALL, Case
 from bench.rivals.ours import Ours
 from sddenet.engine.device import choose_device
-from sddenet.policies.networks import NETWORKS
 from sddenet.problems import BUILT_IN
 
+NETWORKS = "lstm", "gru", "peephole", "mlp"  # those with kernels of their own
 # Each network, and each problem, once: a gradient check and a sanitizer take many launches' time.
 DIAGONAL = [f"{problem}-{network}" for problem, network in zip(SMALL, NETWORKS, strict=True)]
 RAGGED = (37, 601, 1201)  # batches that an H100 runs at each width of tile, with the last tile part full
