@@ -172,6 +172,7 @@ class LayerStorage(NamedTuple):
     bands: int = 0  # that a warp takes at once
     packed_back: int = 0  # the same for the transpose
     bands_back: int = 0
+    held: int = -1  # where in shared memory a block keeps its share, after four numbers that say which it is
 
 
 class BlockPlaces(NamedTuple):
@@ -183,6 +184,10 @@ class BlockPlaces(NamedTuple):
     kept: int  # rows of a frame on the tape
     training: int
     reals_count: int
+    packed_size: int  # of one policy's weights
+    cluster: int
+    holds: int  # whether any weights lie in shared memory
+    trims: int  # whether a product leaves out the adjoints that are of no use
     scratch_at: int
     reals_at: int
     paths_at: int

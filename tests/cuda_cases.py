@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 import numpy as np
 from composed_cases import Crowd, Curved, Woven
+from operator_cases import Market
 from scipy.special import erf
 
 import sddenet as sd
@@ -13,7 +14,7 @@ from sddenet.methods.direct.smoothing import Smoother, Softness
 from sddenet.model.sampling import Sampler
 from sddenet.model.traced import Model
 from sddenet.model.variants import variant
-from sddenet.policies.networks import SlopedMLP
+from sddenet.policies.networks import Convex, DeepONet, DeepSet, FourierOperator, SlopedMLP
 from sddenet.policies.policy import new_policy
 from sddenet.tracing.graph import Graph, Node
 from sddenet.tracing.outputs import EXTRA, StepOutputs, sensor_noise
@@ -74,6 +75,24 @@ class Sloped(OwnNoise):
         return x[0] * x[1]
 
 
+class SlopedPair(sd.Problem):
+    """Likewise, with two observations that may change places."""
+
+    horizon, steps, state_dim, control_dim = 0.2, 2, 2, 3
+
+    def history(self, t, rng, paths):
+        return rng.normal(size=(paths, 1, 2))
+
+    def drift(self, t, x, u):
+        return u[1:]
+
+    def diffusion(self, t, x, u):
+        return 0.3
+
+    def running(self, t, x, u):
+        return (u[0] - x @ x) ** 2
+
+
 class Jumpy(OwnNoise):
     def running(self, t, x, u):
         return np.where((x[0] > u[0]) | (x[1] < 0), x[2], 2.0) + np.floor(x[1]) + np.sign(u[1])
@@ -86,6 +105,27 @@ class Moving(Everything):
 
     def terminal(self, x):
         return x @ np.exp(x).lag(x[1] ** 2, 0.3)
+
+
+class Resampled(Everything):
+    """Its draws take every kind of instruction."""
+
+    def history(self, t, rng, paths):
+        return np.cumprod(MIX[rng.integers(3, size=(paths, len(t)))] + 1, axis=1) @ MIX
+
+    def noise(self, rng, paths):
+        shape = paths, self.steps, 2
+        return 0.1 * rng.choice([-1, 0.5, 2], shape, p=[0.5, 0.3, 0.2]) * np.exp(rng.normal(size=shape))
+
+
+class Called(Everything):
+    """NumPy has to draw for it."""
+
+    def history(self, t, rng, paths):
+        return rng.gamma(2.0, 0.3, (paths, len(t), 3))
+
+    def noise(self, rng, paths):
+        return rng.gamma(2.0, 0.1, (paths, self.steps, 2))
 
 
 class Applying(Everything):
@@ -109,6 +149,13 @@ CASES = {
     "operator": (Curved, Woven(), None),
     "population": (Crowd, sd.LSTM(2), None),
     "pooled": (Crowd, Woven(pools=True), None),
+    "deeponet": (Market, DeepONet((3,), channels=2, basis=3, branch=2), None),
+    "fourier": (Market, FourierOperator((3,), channels=2, modes=3), None),
+    "convex": (Sloped, Convex(2).sloped(), None),
+    "deepset": (Crowd, DeepSet((3, 2), features=2), None),
+    "symmetric value": (SlopedPair, DeepSet((3, 2), features=2, parts=[0, 1]).sloped(), None),
+    "resampled": (Resampled, sd.GRU(2), None),
+    "called": (Called, sd.GRU(2), None),
     "applied": (Applying, sd.GRU(3), None),
     "moving": (Moving, sd.GRU(2), None),
     "jumps": (Jumpy, sd.LSTM(3), None),
@@ -122,8 +169,8 @@ CASES = {
 }
 
 
-def outcome(problem, network, risk, device, paths, dtype="float64"):
-    """Each path's objective and penalty, and the gradient, with random weights."""
+def built(problem, network):
+    """The model, and a policy with random weights."""
     model, rng = Model(problem), np.random.default_rng(1)
     if isinstance(problem, Applying):
         model = with_step_outputs(model)
@@ -136,11 +183,17 @@ def outcome(problem, network, risk, device, paths, dtype="float64"):
         policy = policy.with_weights(
             policy.flat_weights() + 0.5 * rng.normal(size=policy.parameter_count) / policy.parameter_count**0.5
         )
+    return model, policy
+
+
+def outcome(problem, network, risk, device, paths, dtype="float64"):
+    """The gradient, and the sums of the paths' objectives and penalties."""
+    model, policy = built(problem, network)
     engine = new_engine(model, policy, device, dtype, paths, training=True)
     if risk:
         level = engine.set_risk(risk.kind, risk.slope, 1.0)
         level[1:] = 0.1
-    gradient, totals = engine.gradient(Sampler(model, 0, "parity", dtype, paired=True), range(paths))
+    gradient, totals = engine.gradient(Sampler(model, 0, "parity", dtype, paired=True, traced=True), range(paths))
     return engine.to_host(gradient), engine.to_host(totals)
 
 
@@ -150,3 +203,33 @@ def mismatch(problem, network, risk, device, paths, dtype="float64"):
     assert np.linalg.norm(theirs[0]) > 0
     errors = [np.linalg.norm(a - b) / np.linalg.norm(b) for a, b in zip(ours, theirs, strict=True)]
     return float(np.max(np.nan_to_num(errors, nan=np.inf)))
+
+
+def many_mismatch(case, device, paths):
+    """The same for the scores of several candidates in one launch."""
+    problem, network, _ = CASES[case]
+    model, policy = built(problem(), network)
+    weights = policy.flat_weights() * np.array([[1.0], [0.5], [-0.7]])
+    sampler = Sampler(model, 0, "parity", "float64", paired=True)
+    ours = new_engine(model, policy, device, "float64", 3 * paths).scores_of_many(weights, sampler, paths, 0).objective
+    each = (new_engine(model, policy.with_weights(row), CPU, "float64", paths) for row in weights)
+    theirs = np.array([engine.scores(sampler, range(ours.shape[1])).objective for engine in each])
+    return float(np.nan_to_num(np.linalg.norm(ours - theirs) / np.linalg.norm(theirs), nan=np.inf))
+
+
+def product_mismatch(device):
+    """The same for the optimiser's products, with each factor transposed in turn."""
+    engine = new_engine(*built(Everything(), sd.GRU(2)), device, "float64", 2, training=True)
+    a, b = (engine.xp.asarray(np.random.default_rng(0).normal(size=shape)) for shape in ((3, 5), (5, 4)))
+    wanted = engine.to_host(a) @ engine.to_host(b)
+    found = [engine.product(*pair) for pair in ((a, b), (a.T.copy().T, b), (a, b.T.copy().T))]
+    return float(np.nan_to_num(np.max([abs(engine.to_host(one) - wanted) for one in found]), nan=np.inf))
+
+
+def sensitivity_mismatch(device, paths):
+    """The same for the adjoints of a problem's parameters."""
+    problem = sd.problems.Consumption(horizon=0.3, steps=3, delay=0.1)
+    ours, theirs = (
+        sd.sensitivities(problem, 1.0, "sigma", paths=paths, device=where)["sigma"].mean for where in (device, "cpu")
+    )
+    return float(np.nan_to_num(abs(ours / theirs - 1), nan=np.inf))

@@ -1,11 +1,14 @@
 """Checks of the compiled CUDA build that need no GPU. The simulator must be off, so tests run this as a script.
 
-`assemble SM` compiles the paper's six configurations. `emulate CASE ...` runs the IR that goes to
+`assemble SM` compiles the paper's six configurations, `shapes` the candidates of tuning, and `features SM ...` every
+kind of kernel. `emulate CASE ...` runs the IR that goes to
 NVIDIA's compiler on CPU threads instead, which covers what the simulator replaces: the intrinsics,
 the warps' products, alignment and the order of the kernel's arguments.
 """
 
 import ctypes
+import functools
+import itertools
 import json
 import re
 import sys
@@ -14,17 +17,20 @@ from unittest import mock
 
 import llvmlite.binding as llvm
 import numpy as np
-from cuda_cases import CASES, SIMULATED, mismatch
+from cuda_cases import CASES, SIMULATED, built, many_mismatch, mismatch, product_mismatch
 from numba.cuda.cudadrv import nvvm
 
 import sddenet as sd
-from sddenet.engine.cuda import building, simulator
-from sddenet.engine.cuda.blocks import Limits, choose_block, packing
+from sddenet.engine.cuda import building, simulator, tuning
+from sddenet.engine.cuda.blocks import Limits, Shape, choose_block
+from sddenet.engine.cuda.engine import kernels_of
 from sddenet.engine.plan import make_plan
 from sddenet.kernels.compiler import launch
 from sddenet.kernels.targets.cpu.simd import target_machine
 from sddenet.methods.direct.presets import paper_network
+from sddenet.model.sampling import Sampler
 from sddenet.model.traced import Model
+from sddenet.model.variants import variant
 from sddenet.policies.policy import new_policy
 
 CARDS = {"80": Limits((8, 0), 108, 162 * 1024, 2**35), "90": Limits((9, 0), 132, 226 * 1024, 2**36)}
@@ -32,6 +38,11 @@ SHARED_BYTES = 2**18
 SHIMS = f"""
 @on_chip = addrspace(3) global [{SHARED_BYTES} x i8] zeroinitializer, align 16
 declare void @warp_mma(ptr)
+declare i32 @meet_cluster()
+define ptr @cluster_sync() {{
+  call i32 @meet_cluster()
+  ret ptr null
+}}
 define ptr @prefetch(ptr %address) {{ ret ptr null }}
 define float @fast_fdividef(float %a, float %b) {{
   %q = fdiv float %a, %b
@@ -47,6 +58,7 @@ define {{float, float, float, float}} @mma({", ".join(f"float %x{i}" for i in ra
 me = threading.local()
 
 
+@functools.cache
 def _report(kernel, capability):
     built = building.assemble(kernel, capability)
     return {
@@ -57,23 +69,52 @@ def _report(kernel, capability):
         "mma": "mma.sync" in built.ptx,
         "cubin": built.cubin[:4].hex(),
         "width": kernel.tiling.width,
+        "cluster": [kernel.tiling.cluster, *map(int, re.findall(r"\.reqnctapercluster (\d+), 1, 1", built.ptx))],
     }
+
+
+def _papers_plan(name, kind):
+    model = Model(sd.problems.BUILT_IN[name]())
+    policy = new_policy(model, paper_network(model.problem, kind), True, np.random.default_rng(0))
+    return make_plan(model, policy, "float32")
 
 
 def assemble(card):
     reports, limits = {}, CARDS[card]
-    for name, make in sd.problems.BUILT_IN.items():
+    for name in sd.problems.BUILT_IN:
         for kind, batch in [("lstm", 128), ("mlp", 128), *[("lstm", 16384)] * (name == "portfolio")]:
-            model = Model(make())
-            policy = new_policy(model, paper_network(model.problem, kind), True, np.random.default_rng(0))
-            plan = make_plan(model, policy, "float32")
-            block = choose_block(plan, batch, True, limits)
-            _, storage = packing(plan, block.tiling)
-            reports[f"{name} {kind} {batch}"] = _report(
-                building.rollout_kernel(plan, block, storage), limits.capability
-            )
+            plan = _papers_plan(name, kind)
+            kernels = kernels_of(plan, choose_block(plan, batch, True, limits), limits)
+            reports[f"{name} {kind} {batch}"] = _report(kernels["rollout"], limits.capability)
             if batch > 128:
-                reports["gradient"] = _report(building.gradient_kernel(block.tiling), limits.capability)
+                reports["gradient"] = _report(kernels["gradient"], limits.capability)
+    return reports
+
+
+def shapes():
+    """The last candidate is the furthest from the usual one: a cluster that holds its weights, or the widest tile."""
+    reports, limits = {}, CARDS["90"]
+    for name, kind, batch in ("lq", "lstm", 128), ("portfolio", "mlp", 16384):
+        plan = _papers_plan(name, kind)
+        block = choose_block(plan, batch, True, limits, tuning.candidates(plan, batch, limits)[-1])
+        reports[f"{name} {block.shape}"] = _report(building.rollout_kernel(plan, block), limits.capability)
+    return reports
+
+
+def features(cards, *cases):
+    """Each case for one of the cards, in turn. A case's name may end in "scoring" or "sensitivities"."""
+    reports = {}
+    for card, name in zip(itertools.cycle(map(int, cards.split(","))), cases):
+        (problem, network, _), use = CASES[name.partition(":")[0]], name.partition(":")[2]
+        (model, policy), limits = built(problem(), network), Limits(divmod(card, 10), 40, 63 * 1024, 2**33)
+        plan = make_plan(variant(model, differentiated=use == "sensitivities"), policy, "float32")
+        kernels = kernels_of(plan, choose_block(plan, 4096, use != "scoring", limits), limits)
+        for source, law in Sampler(model, 0, "", "float32", traced=True).laws.items():
+            kernels[source] = building.draws_kernel(law.formulas, limits)
+        for kernel, kind in {kernel: kind for kind, kernel in kernels.items()}.items():
+            reports[f"{name}, {kind}, sm_{card}"] = _report(kernel, limits.capability) | {
+                "element": kernel.tiling.element
+            }
     return reports
 
 
@@ -110,6 +151,8 @@ CALLBACKS = {
     "llvm.nvvm.read.ptx.sreg.tid.x": ctypes.CFUNCTYPE(INT)(lambda: me.index),
     "llvm.nvvm.read.ptx.sreg.ctaid.x": ctypes.CFUNCTYPE(INT)(lambda: me.block),
     "llvm.nvvm.barrier0": ctypes.CFUNCTYPE(INT)(lambda: me.barrier.wait()),
+    "meet_cluster": ctypes.CFUNCTYPE(INT)(lambda: me.cluster.wait()),
+    "in_block": ctypes.CFUNCTYPE(*[ctypes.c_int64] * 3)(lambda address, rank: address - me.chip + me.chips[rank]),
     "shuffle": ctypes.CFUNCTYPE(INT, INT, INT)(lambda *own: int(me.warp.meet(lambda all: all[all[:, 1], 0], own))),
     "warp_mma": ctypes.CFUNCTYPE(None, ctypes.POINTER(ctypes.c_float * 10))(_warp_mma),
 }
@@ -132,35 +175,58 @@ def _for_this_cpu(kernel):
 
 
 def _on_threads(kernel):
-    engine, count = _for_this_cpu(kernel), kernel.tiling.threads
-    on_chip, used = engine.get_global_value_address("on_chip"), kernel.shared * np.dtype(kernel.tiling.element).itemsize
+    """Each block of a cluster has a copy of the code, and so its own shared memory."""
+    count, cluster = kernel.tiling.threads, kernel.tiling.cluster
+    engines, used = (
+        [_for_this_cpu(kernel) for _ in range(cluster)],
+        kernel.shared * np.dtype(kernel.tiling.element).itemsize,
+    )
+    chips = [engine.get_global_value_address("on_chip") for engine in engines]
 
     def run(values, **own):
-        vars(me).update(own)
-        ctypes.CFUNCTYPE(None, *[ctypes.c_int64] * len(values))(engine.get_function_address("kernel"))(*values)
+        vars(me).update(own, chips=chips, chip=chips[own["block"] % cluster])
+        address = engines[me.block % cluster].get_function_address("kernel")
+        ctypes.CFUNCTYPE(None, *[ctypes.c_int64] * len(values))(address)(*values)
 
     def start(blocks, *arguments):
         values = [value.ctypes.data if isinstance(value, np.ndarray) else value for value in arguments]
-        for block in range(blocks):
-            ctypes.memset(on_chip, 0xFF, SHARED_BYTES)  # NaN
-            warps, shared = [Warp() for _ in range(count // 32)], {"block": block, "barrier": threading.Barrier(count)}
-            places = [{"index": index, "warp": warps[index // 32], **shared} for index in range(count)]
+        for first in range(0, blocks, cluster):
+            places, meeting = [], threading.Barrier(count * cluster)
+            for block, chip in enumerate(chips, first):
+                ctypes.memset(chip, 0xFF, SHARED_BYTES)  # NaN
+                warps = [Warp() for _ in range(count // 32)]
+                shared = {"block": block, "barrier": threading.Barrier(count), "cluster": meeting}
+                places += [{"index": index, "warp": warps[index // 32], **shared} for index in range(count)]
             threads = [threading.Thread(target=run, args=(values,), kwargs=place) for place in places]
             for action in threading.Thread.start, threading.Thread.join:
                 for thread in threads:
                     action(thread)
-            assert set(ctypes.string_at(on_chip, SHARED_BYTES)[used:]) <= {0xFF}, "a write past the shared memory"
+            for chip in chips:
+                assert set(ctypes.string_at(chip, SHARED_BYTES)[used:]) <= {0xFF}, "a write past the shared memory"
 
     return start
 
 
-def emulate(case, dtype, paths, hidden):
+def _emulating(function):
+    card = mock.patch.object(simulator.Simulator, "limits", Limits((9, 0), 1, 200_000, 2**30, threads=64))
+    blocks = mock.patch.object(simulator.Simulator, "drawn", (2**10, 32))
+    return card(blocks(mock.patch.object(simulator, "launcher", functools.cache(_on_threads))(function)))
+
+
+@_emulating
+def emulate(case, dtype, paths, hidden, shape="null"):
     problem, network, risk = CASES[case]
-    network = type(network)(**{**vars(network), "hidden": json.loads(hidden)})
-    card = Limits((9, 0), 1, 200_000, 2**30, threads=64)
-    with mock.patch.object(simulator.Simulator, "limits", card), mock.patch.object(simulator, "launcher", _on_threads):
+    if json.loads(hidden):
+        network = type(network)(**{**vars(network), "hidden": json.loads(hidden)})
+    with tuning.trying(json.loads(shape) and Shape(*json.loads(shape))):
         return mismatch(problem(), network, risk, SIMULATED, int(paths), dtype)
 
 
+@_emulating
+def emulate_the_rest():
+    return max(many_mismatch("lstm", SIMULATED, 3), product_mismatch(SIMULATED))
+
+
 if __name__ == "__main__":
-    print(json.dumps({"assemble": assemble, "emulate": emulate}[sys.argv[1]](*sys.argv[2:])))
+    commands = {one.__name__: one for one in (assemble, shapes, features, emulate, emulate_the_rest)}
+    print(json.dumps(commands[sys.argv[1]](*sys.argv[2:])))

@@ -38,7 +38,12 @@ class Ours(Rival):
         self.model, policy = case.build()
         self.device, self.iteration = choose_device(case.device, case.threads), 0
         self.stepper = Stepper(
-            self.model, Sampler(self.model, 0, "train", case.dtype), policy, self.device, case.batch, textbook_adam
+            self.model,
+            Sampler(self.model, 0, "train", case.dtype, traced=True),
+            policy,
+            self.device,
+            case.batch,
+            textbook_adam,
         )
 
     @classmethod

@@ -127,6 +127,14 @@ def _lane(builder: Any, value: Any, lane: int) -> Any:
     return builder.extract_element(value, INT32(lane)) if isinstance(value.type, ir.VectorType) else value
 
 
+@defines(p.scatter, lambda shared, index, value: types.none)
+def _scatter(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+    for lane in range(signature.args[2].width):
+        address = builder.gep(args[0], [builder.zext(_lane(builder, args[1], lane), INT64)])
+        builder.store(_lane(builder, args[2], lane), address)
+    return context.get_dummy_value()
+
+
 def _own_address(builder: Any, kind: RowsType, rows: Any, index: Any, lane: int) -> Any:
     row = row_address(builder, kind, rows, builder.zext(_lane(builder, index, lane), INT64))
     return builder.gep(row, [INT64(lane)], inbounds=True)

@@ -24,6 +24,25 @@ def _function(module: Any, name: str, result: Any, *arguments: Any) -> Any:
     return ir.IRBuilder(function.append_basic_block())
 
 
+def _add_cluster(module: Any, tiling: Tiling) -> None:
+    """A lone block never calls these, and older cards have neither instruction."""
+    numbers = ELEMENTS[tiling.element][0].as_pointer()
+    meeting, mapping = (
+        _function(module, "cluster_sync", NOTHING),
+        _function(module, "in_block", numbers, numbers, INT64),
+    )
+    address, rank = mapping.function.args
+    if tiling.cluster > 1:
+        barrier = "barrier.cluster.arrive; barrier.cluster.wait;"
+        meeting.asm(ir.FunctionType(ir.VoidType(), []), barrier, "~{memory}", [], True)
+        meeting.function.attributes.add("convergent")
+        operands = [mapping.ptrtoint(address, INT64), mapping.trunc(rank, INT32)]
+        mapped = mapping.asm(ir.FunctionType(INT64, [INT64, INT32]), "mapa.u64 $0, $1, $2;", "=l,l,r", operands, False)
+        address = mapping.inttoptr(mapped, numbers)
+    meeting.ret(NOTHING(None))
+    mapping.ret(address)
+
+
 def add_instructions(module: Any, tiling: Tiling) -> None:
     """What NVVM offers only as PTX. It has a module to itself, so that a test can run the rest on a CPU."""
     builder = _function(module, "shuffle", INT32, INT32, INT32)
@@ -34,6 +53,7 @@ def add_instructions(module: Any, tiling: Tiling) -> None:
     address = builder.ptrtoint(builder.function.args[0], INT64)
     builder.asm(ir.FunctionType(ir.VoidType(), [INT64]), "prefetch.L2 [$0];", "l", [address], True)
     builder.ret(NOTHING(None))
+    _add_cluster(module, tiling)
     if tiling.tensor_cores:
         builder = _function(module, "mma", FOUR, *[FLOAT] * 10)
         given = builder.function.args
@@ -85,4 +105,7 @@ def add_entry(module: Any, tiling: Tiling, signature: str, plan: Sequence[int]) 
 
     call(builder, BODY, NOTHING, *map(argument, words))
     builder.ret_void()
+    if tiling.cluster > 1:  # an ordinary launch then forms the clusters
+        for axis, count in zip("xyz", (tiling.cluster, 1, 1), strict=True):
+            module.add_named_metadata("nvvm.annotations", [kernel, f"cluster_dim_{axis}", INT32(count)])
     return kernel

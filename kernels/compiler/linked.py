@@ -59,6 +59,7 @@ def _number(function: Any) -> None:
         return call(builder, function.__name__, INT64)
 
 
+_procedure(p.cluster_sync, lambda: types.none)
 _procedure(p.prefetch, lambda numbers: types.none)
 _procedure(warps.warp_multiply, lambda out, packed, b, rows, depth, bands, keep: types.none)
 _procedure(warps.outer_products, lambda out, out_row, left, rows, right, cols, jump, start, stop: types.none)
@@ -74,6 +75,11 @@ def _own_path(context: Any, builder: Any, signature: Any, args: Any) -> Any:
 @defines(p.all_paths, lambda rows: RowsType(rows.lanes.element, 1, 1))
 def _all_paths(context: Any, builder: Any, signature: Any, args: Any) -> Any:
     return builder.gep(args[0], [builder.neg(call(builder, "thread_x", INT64))])
+
+
+@defines(p.in_block, lambda rows, rank: rows)
+def _in_block(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+    return call(builder, "in_block", args[0].type, *args)
 
 
 @defines(p.on_chip, lambda rows, offset: rows)

@@ -115,25 +115,21 @@ def assemble(
 
 
 def _simulated_thread(function: Callable[..., Any], arguments: tuple[Any, ...], shared: list[Any]) -> None:
-    thread.x, thread.y, thread.width, thread.height = (
-        cuda.threadIdx.x,
-        cuda.threadIdx.y,
-        cuda.blockDim.x,
-        cuda.blockDim.y,
-    )
-    thread.block, thread.barrier, thread.shared = cuda.blockIdx.x, cuda.syncthreads, shared[cuda.blockIdx.x]
+    thread.x, thread.y, rank = cuda.threadIdx.x, cuda.threadIdx.y, cuda.threadIdx.z
+    thread.width, thread.height, thread.cluster = cuda.blockDim.x, cuda.blockDim.y, shared[cuda.blockIdx.x]
+    thread.block, thread.shared = cuda.blockIdx.x * cuda.blockDim.z + rank, thread.cluster[rank]
+    thread.barrier = cuda.syncthreads
     with np.errstate(all="ignore"):
         function(*arguments)
 
 
 def simulate(
-    function: Callable[..., Any],
-    blocks: int,
-    block: tuple[int, int],
-    arguments: tuple[Any, ...],
-    shared: int,
-    dtype: Any,
+    function: Callable[..., Any], blocks: int, tiling: Tiling, arguments: tuple[Any, ...], shared: int
 ) -> None:
-    """Run the kernel's Python source, with shared memory that starts as NaN to expose unwritten reads."""
-    memory = [np.full(shared, np.nan, dtype) for _ in range(blocks)]
-    cuda.jit(_simulated_thread)[blocks, block](function, arguments, memory)
+    """Run the kernel's Python source, with shared memory that starts as NaN to expose unwritten reads.
+
+    The simulator runs one block at a time, so a cluster's blocks are the layers of one.
+    """
+    clusters, block = blocks // tiling.cluster, (tiling.width, tiling.threads // tiling.width, tiling.cluster)
+    memory = [[np.full(shared, np.nan, tiling.element) for _ in range(tiling.cluster)] for _ in range(clusters)]
+    cuda.jit(_simulated_thread)[clusters, block](function, arguments, memory)

@@ -150,7 +150,7 @@ def _stream(
 
     def fetch(strip: Any, band: int) -> Numbers:
         place = warp.index((band, strips), strip)
-        return warp.load(packed, warp.index((place, BAND * STRIP), (warp.lane, 4)), 4, constant=True)
+        return warp.load(packed, warp.index((place, BAND * STRIP), (warp.lane, 4)), 4, constant=not warp.tiling.held)
 
     def work(first: Any, chosen: range, guarded: bool) -> None:
         def row(strip: int, half: int) -> Numbers:

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from sddenet.kernels.draws import draw_tile
 from sddenet.kernels.language.primitives import (
     Rows,
     as_numbers,
@@ -173,3 +174,14 @@ def work(run_share: Function, board: Rows, post: int, helper: bool, rows: Rows, 
             pause()
             idle += 1
     restore_mode(mode)
+
+
+@inline
+def run_draws(
+    formula: Function, work: Rows, out: Rows, numbers: Rows, program: Rows, key0: int, key1: int, first: int,
+    tiles: int, size: int,
+) -> None:  # fmt: skip
+    """On the calling thread alone."""
+    width = tile_width(work)
+    for index in range(tiles):
+        draw_tile(formula, work, out[index * width * size :], numbers, program, key0, key1, first + index * width, size)

@@ -1,29 +1,33 @@
-"""The CUDA kernels: the rollout, in which block b takes tile b, and the weights' gradient.
+"""The CUDA kernels: the rollout, in which a block or a cluster takes a tile; the weights' gradient; the draws; and
+the optimiser's small products.
 
 A population's rollout is a launch for each phase, with a launch that takes the means between them.
 """
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
+from sddenet.kernels.draws import draw_tile
 from sddenet.kernels.language.primitives import (
     Rows,
     all_paths,
     block_index,
     features,
     inline,
+    like,
     on_chip,
     own_path,
     struct_at,
     sync,
+    thread_count,
     thread_index,
     tile_width,
 )
 from sddenet.kernels.layout import BLOCK, PHASE, PLAN, RESULT_ROWS, Job, Tile
 from sddenet.kernels.rollout.loop import Function, rollout
 from sddenet.kernels.rollout.population import Pool, average, chain_count, run_phase
-from sddenet.kernels.targets.cuda.tiles import Tape, copy_tile
+from sddenet.kernels.targets.cuda.tiles import Tape, copy_tile, forget_weights
 from sddenet.kernels.targets.cuda.warps import outer_products, warp_count, warp_index
 
 # A warp's part of a gradient: rows `left` and `right` of the frames from `first` on give `rows` by `cols` sums.
@@ -36,36 +40,59 @@ def no_cell(tile: Tile, frame: Rows, other: Rows, k: int, backward: bool, stage:
     """Stands in for the cell of a policy that has none; `plan.has_cell` keeps it from running."""
 
 
+class Place(NamedTuple):
+    """Of a block in its launch. Only scoring runs several policies, and only training has clusters."""
+
+    policy: int
+    tile: int
+    rank: int  # in its cluster
+    tiles: int  # of each policy
+
+
+@inline
+def _place(ints: Rows, job: Job, width: int) -> Place:
+    block, tiles = struct_at(ints[struct_at(ints, PLAN).block :], BLOCK), (job.count + width - 1) // width
+    if block.training:
+        return Place(0, block_index() // block.cluster, block_index() % block.cluster, tiles)
+    return Place(block_index() // tiles, block_index() % tiles, 0, tiles)
+
+
 @inline
 def _memory(ints: Rows, reals: Rows, weights: Rows, frames: Rows, paths: Rows, scratch: Rows, job: Job) -> Any:
     """The block's tile and tape.
 
     `ints` is a constant of the compiled kernel, so every size is known, and every access's memory space.
     """
-    plan, index, width = struct_at(ints, PLAN), block_index(), tile_width(paths)
-    block, padded = struct_at(ints[plan.block :], BLOCK), (job.count + width - 1) // width * width
+    plan, width = struct_at(ints, PLAN), tile_width(paths)
+    block, place = struct_at(ints[plan.block :], BLOCK), _place(ints, job, width)
     if block.reals_at >= 0:
         copy_tile(on_chip(reals, block.reals_at), reals, 0, block.reals_count)
         reals = on_chip(reals, block.reals_at)
         sync()
+    index = (place.policy + place.rank) * place.tiles + place.tile
     paths, scratch = paths[index * plan.paths_size * width :], scratch[index * plan.scratch_size * width :]
     own_paths = own_path(on_chip(paths, block.paths_at) if block.paths_at >= 0 else paths)
     own_scratch = own_path(on_chip(scratch, block.scratch_at) if block.scratch_at >= 0 else scratch)
+    weights = weights[place.policy * block.packed_size :]
     tile = Tile(plan, ints, reals, weights, own_paths, own_scratch, own_scratch[block.results :])
-    return tile, Tape(
-        block, frames[index * block.kept * width :], block.kept * padded, job.backward + job.recording > 0
-    )
+    forget_weights(tile, block)
+    wanted = job.backward + job.recording > 0 and place.rank == 0
+    return tile, Tape(block, frames[place.tile * block.kept * width :], block.kept * place.tiles * width, wanted)
 
 
 @inline
 def _report(tile: Tile, tape: Tape, job: Job, paths: Rows, results: Rows) -> None:
-    index, width = block_index(), tile_width(paths)
-    padded, size = (job.count + width - 1) // width * width, tile.plan.paths_size * width
+    """The results are [policy, row, path]."""
+    width = tile_width(paths)
+    place, size = _place(tile.ints, job, width), tile.plan.paths_size * width
+    if place.rank > 0:
+        return
     for _ in features(1):
         for row in range(RESULT_ROWS):
-            results[row * padded + index * width + thread_index()] = tile.results[row]
+            first = ((place.policy * RESULT_ROWS + row) * place.tiles + place.tile) * width
+            results[first + thread_index()] = tile.results[row]
     if job.recording and tape.block.paths_at >= 0:
-        copy_tile(paths[index * size :], all_paths(tile.paths), 0, size)
+        copy_tile(paths[place.tile * size :], all_paths(tile.paths), 0, size)
 
 
 @inline
@@ -77,7 +104,8 @@ def run_block(
     training = struct_at(ints[struct_at(ints, PLAN).block :], BLOCK).training
     job = Job(key0, key1, first, count, paired, history_stride, source, risk, backward * training, recording)
     tile, tape = _memory(ints, reals, weights, frames, paths, scratch, job)
-    rollout(tile, tape, job, history, noise, block_index() * tile_width(paths), observe, cell, step, terminal)
+    start = _place(ints, job, tile_width(paths)).tile * tile_width(paths)
+    rollout(tile, tape, job, history, noise, start, observe, cell, step, terminal)
     _report(tile, tape, job, paths, results)
 
 
@@ -123,3 +151,29 @@ def add_up_gradient(
             parts[share * size + patch.out :], patch.out_row, tape[patch.left * width :], patch.rows,
             tape[patch.right * width :], patch.cols, kept * width, start, min(start + length, last),
         )  # fmt: skip
+
+
+@inline
+def run_draws(
+    formula: Function, work: Rows, out: Rows, numbers: Rows, program: Rows, key0: int, key1: int, first: int,
+    tiles: int, size: int, rows: int, blocks: int,
+) -> None:  # fmt: skip
+    """The `blocks` take the tiles in turn, each in its own `rows` of the work."""
+    index, width = block_index(), tile_width(work)
+    own = own_path(work[index * rows * width :])
+    while index < tiles:
+        draw_tile(formula, own, out[index * width * size :], numbers, program, key0, key1, first + index * width, size)
+        index += blocks
+
+
+@inline
+def multiply_matrices(
+    out: Rows, a: Rows, b: Rows, rows: int, depth: int, cols: int, a_row: int, a_col: int, b_row: int, b_col: int
+) -> None:
+    """out = a @ b, with a thread for each entry. Unlike CuPy's product, it can be recorded in a graph."""
+    cell = block_index() * thread_count() + thread_index()
+    if cell < rows * cols:
+        left, right, total = a[cell // cols * a_row :], b[cell % cols * b_col :], like(a[0], 0.0)
+        for k in range(depth):
+            total += left[k * a_col] * right[k * b_row]
+        out[cell] = total

@@ -24,7 +24,7 @@ F = TypeVar("F", bound=Callable[..., Any])
 
 # Each kernel function's (CPU body, GPU body, whether to inline it).
 FUNCTIONS: dict[Callable[..., Any], tuple[Callable[..., Any], Callable[..., Any], bool]] = {}
-thread = threading.local()  # the simulated thread: x, y, width, height, block, barrier, shared
+thread = threading.local()  # the simulated thread: x, y, width, height, block, barrier, shared, cluster
 
 
 def inline(function: F) -> F:
@@ -109,6 +109,11 @@ def struct_at(ints: Rows, kind: Any) -> Any:
 def gather(shared: Rows, index: Word) -> Real:
     """`shared[index]`, with an index of its own for each path."""
     return shared[index]
+
+
+def scatter(shared: Rows, index: Word, value: Real) -> None:
+    """`shared[index] = value`, with an index of its own for each path."""
+    shared[index] = value
 
 
 def row_of_each(rows: Rows, index: Word) -> Real:
@@ -236,6 +241,17 @@ def block_index() -> int:
 def on_chip(rows: Rows, offset: int) -> Rows:
     """The block's shared memory from element `offset` on, with the stride of `rows`."""
     return Rows(thread.shared, offset, rows.stride)
+
+
+def cluster_sync() -> None:
+    """`sync`, for all the threads of a cluster of blocks."""
+    thread.barrier()
+
+
+def in_block(rows: Rows, rank: int) -> Rows:
+    """The same place in the shared memory of the cluster's block number `rank`."""
+    assert rows.data is thread.shared
+    return Rows(thread.cluster[rank], rows.offset, rows.stride)
 
 
 def own_path(start: Rows) -> Rows:

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Iterable, Iterator
-from concurrent.futures import Executor
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -13,10 +12,11 @@ import numpy as np
 from sddenet.kernels import layout
 from sddenet.kernels.rollout.risk import MEAN
 from sddenet.model.risk import Risk
-from sddenet.model.sampling import Draws, Prefetch, Sampler
+from sddenet.model.sampling import Draws, Sampler, Supply
 from sddenet.support.checks import Array
 
 from .device import Device
+from .drawing import ON_CPU
 from .plan import Plan
 
 RECORD_BYTES, ADJOINT_BYTES = 2**26, 2**22  # of trajectories in one launch
@@ -69,18 +69,19 @@ class Engine:
     chunk: int
     weights: Any  # flat, in the order of the policy's layers; change them in place
     reals: Any
-    prefetch: Prefetch | None = None  # of random inputs, if not the calling thread
-    spare: Executor | None = None  # a thread that may draw them a block ahead, without that
+    supply: Supply
+    runs_many = True  # whether a launch can take several candidates
 
     def __init__(self, plan: Plan, device: Device, training: bool) -> None:
         self.plan, self.device, self.training, self.dtype = plan, device, training, plan.dtype
         self.risk = MEAN
         self._started: tuple[Any, Any] = None, None
         self._tilted: Any = None
+        self._candidates: Any = None  # sets of weights that a launch runs in place of the engine's own
         self.poll: Callable[[], None] = lambda: None  # called between launches, and may raise
 
     def _launch(self, job: layout.Job, draws: Draws, fresh: bool) -> Any:
-        """Run the job, and return its results as (rows, paths). `fresh` restarts the sums."""
+        """Run the job, and return its results as (rows, paths), candidate by candidate. `fresh` restarts the sums."""
         raise NotImplementedError
 
     def _sums(self) -> Sums:
@@ -101,6 +102,10 @@ class Engine:
     def repeat(self, key: Any, work: Callable[[], None]) -> None:
         """Do `work`, which must be the same operations on the same arrays whenever the key is the same."""
         work()
+
+    def product(self, a: Any, b: Any) -> Any:
+        """a @ b, for matrices that are each contiguous or the transpose of one. It may be part of a `repeat`."""
+        return a @ b
 
     def set_risk(self, kind: int, slope: float, level: float) -> Any:
         """Returns the level and its weights on the tilts, as an array to be changed in place."""
@@ -123,16 +128,17 @@ class Engine:
         return float(costs.std())
 
     def draws(self, sampler: Sampler, first: int, count: int, iteration: int = 0, batch: int = 0) -> Draws:
-        """As the kernels take them. Tracks and parameters join the history, which must then be drawn on the host."""
-        pasts, steps = self.plan.pasts, self.plan.sizes.steps
-        joined = pasts.tracks or pasts.parameters
-        draws = sampler.draws(first, count, iteration, batch, None if joined else self.prefetch, self.spare)
+        """As the kernels take them: joined to the history are parameters, and the host's tracks and tilts."""
+        pasts, steps, tilted = self.plan.pasts, self.plan.sizes.steps, self.risk != MEAN
+        on_host = pasts.tracks or (pasts.tilts and tilted)
+        supply, xp = (Supply(ON_CPU, spare=self.supply.spare), np) if on_host else (self.supply, self.xp)
+        draws = sampler.draws(first, count, iteration, batch, supply)
         if draws.noise is not None and draws.noise.shape[1] > steps:  # for a shortened model
             draws = draws._replace(noise=draws.noise[:, :steps].copy())
-        if not joined:
+        if not (pasts.tracks or pasts.parameters):
             return draws
         if pasts.parameters or draws.history is not self._started[0]:  # one that all paths share is the same array
-            self._started = draws.history, pasts.starts(draws.history, draws.parameters, self.risk != MEAN, pasts.model)
+            self._started = draws.history, pasts.starts(draws.history, draws.parameters, tilted, pasts.model, xp)
         return draws._replace(history=self._started[1])
 
     def _launches(
@@ -197,6 +203,19 @@ class Engine:
     def scores(self, sampler: Sampler, paths: range) -> Scores:
         whole = Scores.joined(self._scores(results) for results, _ in self._launches(sampler, paths))
         return Scores(*(part[: len(paths)] for part in whole))
+
+    def scores_of_many(self, weights: Array, sampler: Sampler, paths: int, iteration: int) -> Scores:
+        """Each row of `weights` on the same few paths of an iteration. The scores are (policies, paths)."""
+        parts, paths = list[Scores](), sampler.whole(paths)
+        chunk, at_once = self.chunk, max(self.chunk // paths * self.runs_many, 1)
+        try:
+            self.chunk = paths
+            for first in range(0, len(weights), at_once):
+                self._candidates = np.ascontiguousarray(weights[first : first + at_once], self.dtype)
+                parts += (self._scores(found) for found, _ in self._launches(sampler, range(paths), iteration, paths))
+        finally:
+            self._candidates, self.chunk = None, chunk
+        return Scores(*(part.reshape(len(weights), paths) for part in Scores.joined(parts)))
 
     def recordings(self, sampler: Sampler, paths: range, iteration: int = 0, batch: int = 0) -> Iterator[Recording]:
         """The paths, a launch at a time; each is valid until the next."""

@@ -67,6 +67,10 @@ def _read(path: Path) -> bytes | None:
     return data[DIGEST:] if hashlib.sha256(data[DIGEST:]).digest() == data[:DIGEST] else None
 
 
+def holds(name: str) -> bool:
+    return (folder() / f"{name}.bin").exists()
+
+
 def _turn(path: Path) -> contextlib.AbstractContextManager[Any]:
     """Wait for any other process that is building an entry. Without `flock`, each builds its own."""
     import filelock

@@ -13,25 +13,26 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager
 from typing import Any
 
-import llvmlite.binding as llvm
 import numpy as np
 from threadpoolctl import threadpool_limits
 
 from sddenet.kernels import layout
 from sddenet.kernels.entries.cpu import ORDER, ORDER_START, UNFINISHED, LaunchInputs
 from sddenet.kernels.rollout.population import chain_count
-from sddenet.kernels.targets.cpu.simd import host_simd, target_machine
-from sddenet.model.sampling import Draws, Sampler
+from sddenet.kernels.targets.cpu.simd import host_simd
+from sddenet.model.sampling import Draws, Sampler, Supply
 from sddenet.model.trajectory import Trajectory
 from sddenet.support import limits
 from sddenet.support.checks import Array
 from sddenet.tracing.emit import IMPORTS, SIGNATURE
 from sddenet.tracing.graph import Node
 
-from . import cache, cells
-from .base import Engine, Scores, Sums
+from . import cells
+from .base import Engine, Sums
 from .cpu_layout import gangs, gradient_storage, scratch_rows, tape_layout
 from .device import Device
+from .drawing import ON_CPU
+from .loading import address
 from .phases import program
 from .plan import Plan
 
@@ -44,8 +45,6 @@ def rollout(board, post, helper, rows, reals, ints):
     work({0}, board, post, helper, rows, reals, ints)
 """
 _WORK = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_int64, ctypes.c_bool, *[ctypes.c_void_p] * 3)
-_loaded: list[Any] = []  # machine code must outlive every address into it
-_loading = threading.Lock()
 _blas_limits: list[Any] = []  # one for each run under way; the first knows what to restore
 _limiting = threading.Lock()
 
@@ -62,24 +61,6 @@ def single_threaded_blas() -> Iterator[None]:
             _blas_limits.pop().restore_original_limits()
 
 
-@functools.cache
-def _address(source: str, function: str, signature: str, element: str, width: int) -> int:
-    name = cache.key(source, signature, element, width, host_simd(), cache.versions("numba", "llvmlite"))
-
-    def build(namespace: dict[str, Any]) -> bytes:
-        from sddenet.kernels.compiler.native import cpu_object
-
-        return cpu_object(namespace[function], signature, element, width, f"sddenet_{name}")
-
-    binary = cache.fetch(name, source, build)
-    with _loading:
-        loader = llvm.create_mcjit_compiler(llvm.parse_assembly(""), target_machine())
-        loader.add_object_file(llvm.ObjectFileRef.from_data(binary))
-        loader.finalize_object()
-        _loaded.append(loader)
-        return int(loader.get_function_address(f"sddenet_{name}"))
-
-
 class CpuEngine(Engine):
     def __init__(self, plan: Plan, device: Device, paths: int, training: bool) -> None:
         super().__init__(plan, device, training)
@@ -87,7 +68,6 @@ class CpuEngine(Engine):
         if training and paths * 2 <= self.width * device.threads:  # half tiles keep more cores busy
             self.width //= 2
         self._shares = min(device.threads, math.ceil(max(paths, sizes.population) / self.width))
-        frames = sizes.warm + sizes.steps + 1
         (storage, sums_size), scratch_size = gradient_storage(plan, self.width), scratch_rows(plan, self.width)
         tape, sums_size = tape_layout(plan, self.width, training, False), sums_size * training
         rows = tape.frames_size + tape.saved_size + plan.paths_size + scratch_size + 2 * sums_size
@@ -96,8 +76,7 @@ class CpuEngine(Engine):
             f"Running {sizes.steps:,} steps of {plan.model.name} on {self._shares} threads",
             f"Use fewer steps, a smaller network or {'a smaller population' if plan.in_phases else 'fewer threads'}.",
         )
-        reach = sum(max(term.steps, 0) for term in plan.pasts.terms)
-        work = frames * (6 * sizes.weight_count + 40 * (plan.frame.frame_size + plan.rows.ring) + reach)
+        work = plan.workload(1).operations
         tiles = min(LAUNCH_WORK / work, LAUNCH_BYTES / (plan.drawn_size * self.dtype.itemsize)) / self.width
         self.chunk = self._shares * self.width * max(int(tiles), 1)
 
@@ -107,7 +86,6 @@ class CpuEngine(Engine):
         self._order = self._board[ORDER_START:].view(ORDER)[0]
         self._buffers: dict[str, Array] = {}
         self._compile()
-        self._candidates = self.weights[None]
         for name, array in ("ints", self._ints), ("reals", self.reals):
             self._order[name] = array.ctypes.data
         self._order["shares"], self._order["sums_size"] = self._shares, sums_size
@@ -118,13 +96,13 @@ class CpuEngine(Engine):
         self._reserved: Any = None
         self._totals = np.zeros(layout.RESULT_ROWS)
         self._pool = ThreadPoolExecutor(max(self._shares - 1, 1), "sddenet")
-        self.spare = ThreadPoolExecutor(1, "sddenet-drawing") if device.threads > 1 else None
+        self.supply = Supply(ON_CPU, spare=ThreadPoolExecutor(1, "sddenet-drawing") if device.threads > 1 else None)
         self._helpers: list[Future[None] | None] = [None] * (self._shares - 1)
 
     def _compile(self) -> None:
         shape = self.dtype.name, self.width
         self._work = _WORK(
-            _address(
+            address(
                 ROLLOUT.format("run_populations" if self.plan.in_phases else "run_paths"),
                 "rollout",
                 "board int bool rows shared ints",
@@ -132,9 +110,9 @@ class CpuEngine(Engine):
             )
         )
         for name, function in self.plan.functions.items():
-            self._order[name] = _address(f"{IMPORTS}\n{function.function('traced')}", "traced", SIGNATURE, *shape)
+            self._order[name] = address(f"{IMPORTS}\n{function.function('traced')}", "traced", SIGNATURE, *shape)
         if self.plan.cell:
-            self._order["cell"] = _address(self.plan.cell, "cell", cells.SIGNATURE, *shape)
+            self._order["cell"] = address(self.plan.cell, "cell", cells.SIGNATURE, *shape)
 
     def _reserve(self, name: str, rows: int) -> Array:
         """The buffer `name`, of at least `rows` rows, starting on a cache line."""
@@ -184,15 +162,14 @@ class CpuEngine(Engine):
         self._work(self._board.ctypes.data, post, helper, None, None, None)
 
     def _launch(self, job: layout.Job, draws: Draws, fresh: bool) -> Array:
-        policies = len(self._candidates)
+        weights = self.weights[None] if self._candidates is None else self._candidates
+        policies = len(weights)
         needs = job.count, policies, bool(job.backward), bool(job.recording)
         if needs != self._reserved:
             self._prepare(*needs)
             self._reserved = needs
         noise = 0 if draws.noise is None else draws.noise.ctypes.data
-        inputs = LaunchInputs(
-            fresh and job.backward, draws.history.ctypes.data, noise, self._candidates.ctypes.data, policies
-        )
+        inputs = LaunchInputs(fresh and job.backward, draws.history.ctypes.data, noise, weights.ctypes.data, policies)
         self._board[ORDER_START : ORDER_START + len(job) + len(inputs)] = job + inputs
         for i, helper in enumerate(self._helpers):
             if helper is None or helper.done():
@@ -211,19 +188,6 @@ class CpuEngine(Engine):
         if job.backward:
             self._totals = results.sum(axis=1, dtype=float) + (0.0 if fresh else self._totals)
         return results
-
-    def scores_of_many(self, weights: Array, sampler: Sampler, paths: int, iteration: int) -> Scores:
-        """Each row of `weights` on the same few paths of an iteration. The scores are (policies, paths)."""
-        parts, paths = list[Scores](), sampler.whole(paths)
-        chunk, at_once = self.chunk, max(self.chunk // paths, 1)
-        try:
-            self.chunk = paths
-            for first in range(0, len(weights), at_once):
-                self._candidates = np.ascontiguousarray(weights[first : first + at_once], self.dtype)
-                parts += (self._scores(found) for found, _ in self._launches(sampler, range(paths), iteration, paths))
-        finally:
-            self._candidates, self.chunk = self.weights[None], chunk
-        return Scores(*(part.reshape(len(weights), paths) for part in Scores.joined(parts)))
 
     def _sums(self) -> Sums:
         return Sums(self._gradients.sum(axis=0), self._totals)

@@ -11,10 +11,13 @@ from typing import NamedTuple
 from sddenet.support import cgroups, checks
 from sddenet.support.mpi import ALONE, Ranks
 
+from .workload import Workload
+
 log = logging.getLogger("sddenet")
 DEVICES = ("auto", "cpu", "cuda")
 DTYPES = ("float32", "float64")
 INSTALL = 'From the sddenet folder, run `pip install ".[cuda13]"`, or ".[cuda12]" with a CUDA 12 driver.'
+STARTING_SECONDS = 5.0  # that a card has to save before "auto" pays for starting it, and at first for compiling
 
 
 class Device(NamedTuple):
@@ -23,6 +26,7 @@ class Device(NamedTuple):
     threads: int  # of the CPU
     simulated: bool = False
     index: int = 0  # type: ignore[assignment]
+    sparing: bool = False  # whether small jobs without a gradient go to the host
 
     @property
     def host(self) -> Device:
@@ -57,20 +61,23 @@ def _gpu(threads: int, ranks: Ranks) -> Device | str:
     return Device("cuda", f"GPU {index}, {name}", threads, index=index)
 
 
-def choose_device(device: str, threads: int | None = None, ranks: Ranks = ALONE, *, small: bool = False) -> Device:
+def choose_device(
+    device: str, threads: int | None = None, ranks: Ranks = ALONE, *, small: bool = False, job: Workload | None = None
+) -> Device:
     """The ranks on one machine share out its cores and its GPUs.
 
-    For many `small` fits, "auto" is the CPU, which would be done before a GPU's kernels were compiled.
+    For many `small` fits, or a `job` that a card would hardly shorten, "auto" is the CPU.
     """
     checks.choice("device", device, DEVICES)
     threads = core_count(ranks.local_size) if threads is None else checks.whole("threads", threads, 1, 4096)
     chosen = Device("cpu", "", threads).host
+    small = small or (job is not None and job.saving(threads) < STARTING_SECONDS)
     if os.environ.get("NUMBA_ENABLE_CUDASIM") == "1":
         chosen = Device("cuda", "the CUDA simulator", threads, simulated=True) if device == "cuda" else chosen
     elif device == "cuda" or (device == "auto" and not small):
         gpu = _gpu(threads, ranks)
         if isinstance(gpu, Device):
-            chosen = gpu
+            chosen = gpu._replace(sparing=device == "auto")
         elif device == "cuda":
             raise ValueError(f"Cannot run on CUDA: {gpu}")
     if ranks.rank == 0:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 
@@ -125,19 +125,23 @@ class Pasts:
         )
         return past
 
-    def starts(self, history: Array, parameters: Array | None, tilted: bool, model: Model) -> Array:
-        """A row for each draw: its history, each track's points up to time 0, its parameters and their tilts."""
+    def starts(self, history: Array, parameters: Array | None, tilted: bool, model: Model, xp: Any = np) -> Array:
+        """A row for each draw: its history, each track's points up to time 0, its parameters and their tilts.
+
+        Tracks and tilts need `xp` to be NumPy.
+        """
         count = max(len(history), 0 if parameters is None else len(parameters))
-        parts = [np.broadcast_to(history, (count, *history.shape[1:]))]
+        parts = [xp.broadcast_to(xp.asarray(history), (count, *history.shape[1:]))]
         if self.tracks:
             past = self.trajectory(0, parts[0], parameters, model)
             for track, points in zip(self.tracks, self._points, strict=True):
                 parts.append(past.over(track.latest, range(1 - points, 1)))
         if parameters is not None:
-            tilts = model.tilts(parameters) if tilted and model.tilts else np.zeros((1, self.tilts))
-            parts += [np.broadcast_to(part, (count, part.shape[1])) for part in (parameters, tilts)]
+            tilts = model.tilts(parameters) if tilted and model.tilts else xp.zeros((1, self.tilts))
+            parts += [xp.broadcast_to(xp.asarray(part), (count, part.shape[1])) for part in (parameters, tilts)]
         with np.errstate(over="ignore"):
-            return np.ascontiguousarray(np.hstack([part.reshape(count, part[0].size) for part in parts]), history.dtype)
+            rows = xp.hstack([part.reshape(count, part[0].size) for part in parts])
+            return cast(Array, xp.ascontiguousarray(rows, history.dtype))
 
     def start_adjoints(self, rows: Callable[[slice], Array]) -> tuple[Array, Array]:
         """From the adjoints of each path's rows, those of its history with its tracks', and of the past controls."""

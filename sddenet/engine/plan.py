@@ -38,6 +38,7 @@ from .cells import traced_cell, written_cell
 from .frames import frame_rows, learned, traced_layers
 from .pasts import Pasts
 from .phases import Exchanges
+from .workload import Workload
 
 OVERRUN = 32  # rows past an opening's, which the CPU's gradient may read
 
@@ -75,6 +76,11 @@ class Plan:
     def drawn_size(self) -> int:
         """Numbers in one path's history, parameters and noise."""
         return self.pasts.history_size + self.pasts.parameters + self.sizes.steps * self.sizes.noises
+
+    def workload(self, paths: int, passes: float = 1.0) -> Workload:
+        sizes, reach = self.sizes, sum(max(term.steps, 0) for term in self.pasts.terms)
+        rows, passes = self.frame.frame_size + self.rows.ring, passes * self.dtype.itemsize / 4
+        return Workload(sizes.warm + sizes.steps + 1, sizes.weight_count, rows, paths, passes, reach)
 
     def pack(
         self, paths_size: int, scratch_size: int, storage: Sequence[LayerStorage], block: BlockPlaces | None = None

@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from typing import Any, Generic, NamedTuple, TypeVar
 
 from sddenet.engine.device import Device
+from sddenet.engine.workload import Workload
 from sddenet.model.parameters import constructor_arguments
 from sddenet.model.problem import Statement
 from sddenet.policies.policy import Policy
@@ -68,6 +69,10 @@ class Method(ABC, Generic[Outcome]):
     problem: Statement
     settings: dict[str, Any]  # as the file holds them
     small = False  # whether it makes many small fits, for which "auto" is the CPU
+
+    def job(self) -> Workload | None:
+        """About how much training there will be, if that is known before the problem is traced."""
+        return None
 
     @abstractmethod
     def describe(self, device: Device) -> dict[str, Any]:

@@ -55,7 +55,8 @@ class Runner(Generic[Outcome]):
         self.method: Method[Outcome] = method
         if saved:
             provenance.refuse_changes(options.out, provenance.settings_differences(saved.settings, method.settings))
-        device = choose_device(options.device, options.threads, self.ranks, small=method.small)
+        device = choose_device(options.device, options.threads, self.ranks, small=method.small, job=method.job())
+        device = device._replace(sparing=device.kind == "cuda" and not device.simulated)
         self.problem = method.describe(device)
         place = {"device": device.name, "threads": device.threads, "ranks": self.ranks.size}
         method.settings |= place

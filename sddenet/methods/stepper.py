@@ -67,10 +67,10 @@ class Stepper:
     def step(self, iteration: int, rate: float) -> None:
         self._sums = self.engine.gradient(self.sampler, self.paths, iteration, self.batch)
         self.ranks.add(self.engine.to_host, self.engine.xp, *self._sums)
-        self.optimiser.prepare(rate)
         with np.errstate(all="ignore"):
-            self.engine.repeat(("update", self.spread), self._update) if self.optimiser.repeatable else self._update()
-        if self.ranks.size > 1 and not self.optimiser.repeatable:  # its linear algebra may differ among machines
+            self.optimiser.prepare(rate, self._sums.gradient)
+            self.engine.repeat(("update", self.spread), self._update)
+        if self.ranks.size > 1 and not self.optimiser.portable:  # its linear algebra may differ among machines
             weights = self.ranks.on_first(lambda: self.engine.to_host(self.engine.weights))
             self.engine.weights[...] = self.engine.xp.asarray(weights)
 

@@ -1,12 +1,14 @@
 """Which paths are drawn. A path depends on the seed, the purpose and its own number, and on nothing else.
 
 The kernel makes Brownian noise from a key. Histories, parameters and a problem's own noise are drawn here, in
-blocks that are keyed likewise. Where members interact, all that is said of paths holds for whole populations.
+blocks that are keyed likewise: by the method itself, or for training, by the program of its law.
+Where members interact, all that is said of paths holds for whole populations.
 """
 
 from __future__ import annotations
 
 import hashlib
+import math
 import struct
 from collections.abc import Callable
 from concurrent.futures import Executor, Future
@@ -19,9 +21,12 @@ import numpy as np
 from sddenet.support import checks, limits
 from sddenet.support.checks import Array
 from sddenet.support.errors import blaming
+from sddenet.tracing.draws.program import Program, counted_numbers
 
 from .drawing import calling, check_time_axis, draw_history, times_to_zero, unlike
+from .family import Family
 from .independence import check_independence
+from .laws import law_of, law_of_parameters
 from .sources import Call
 from .traced import Model
 
@@ -29,6 +34,8 @@ BLOCK_VALUES = 2**17  # numbers in a block: enough to make the cost of a call va
 KEPT_VALUES = 2**20  # in the blocks that are kept, so that several policies can run on one draw
 EVEN_GROUP = 128  # paths that count as one draw. Parts of one lattice offset each other, so errors are overstated
 KEYED_PATHS = 2**20  # even ones that share a key
+COUNTED_PATHS = 2**30  # that share the key of their traced draws
+EXAMINED_VALUES = 2**16  # of a population whose first member's draws are checked for independence
 BlockDraw = Callable[[np.random.Generator, range], Array]  # for the paths with these numbers
 
 
@@ -38,6 +45,10 @@ def _digest(*key: Any) -> bytes:
 
 def generator(*key: Any) -> np.random.Generator:
     return np.random.Generator(np.random.SFC64(int.from_bytes(_digest(*key), "little")))
+
+
+def _kernel_key(*key: Any) -> tuple[int, int]:
+    return struct.unpack("<II8x", _digest(*key))
 
 
 class Draws(NamedTuple):
@@ -70,22 +81,34 @@ class Prefetch(NamedTuple):
     ahead: int  # blocks, at most
 
 
-class _Blocks:
-    """An endless numbered sequence of draws, of which only the latest blocks and those to come are kept."""
+class Drawer(NamedTuple):
+    """Where traced laws are run. All give the same numbers, up to rounding in float64."""
 
-    def __init__(self, method: Any, draw: BlockDraw, shape: tuple[int, int], key: Any, dtype: Any, unit: int) -> None:
-        self.draw, self.key, self.dtype, self.safe = draw, key, dtype, getattr(method, "thread_safe", False)
-        size = 2 ** int(np.clip(np.log2(BLOCK_VALUES / (shape[0] * shape[1])), 4, 11))
-        self.size = unlike(-(-size // unit) * unit, *shape, stride=unit)
-        self.kept = max(KEPT_VALUES // (self.size * shape[0] * shape[1]), 1)
+    xp: Any
+    run: Callable[[Program, tuple[int, int], range], Any]  # (a law, a key, paths) -> (paths, size)
+    values: int  # in a block, at most
+    paths: int  # likewise
+
+
+def _run_in_numpy(law: Program, key: tuple[int, int], paths: range) -> Array:
+    return law.run(partial(counted_numbers, key, paths), len(paths))
+
+
+NUMPY = Drawer(np, _run_in_numpy, 2**14, 2**11)  # for a reader that has no engine
+
+
+class _Blocks:
+    """An endless numbered sequence of draws, of which only the latest blocks and those to come are kept.
+
+    `drawn` gives a block from its number, and is `safe` if several threads may call it at once.
+    """
+
+    def __init__(self, drawn: Callable[[int], Any], size: int, kept: int, safe: bool, xp: Any = np) -> None:
+        self._drawn, self.size, self.kept, self.safe, self.xp = drawn, size, kept, safe, xp
         self.latest: dict[int, Array] = {}
         self.coming: tuple[int, Future[Array]] | None = None
         self.sent: dict[int, Future[Any]] = {}
         self.used = 0
-
-    def _drawn(self, index: int) -> Array:
-        paths = range(index * self.size, (index + 1) * self.size)
-        return np.ascontiguousarray(self.draw(generator(*self.key, index), paths), self.dtype)
 
     def fresh(self, paths: range) -> Array:
         """Without a look at those that are kept, so that any thread may ask."""
@@ -131,7 +154,77 @@ class _Blocks:
             block[max(start - index * self.size, 0) : start + count - index * self.size]
             for index, block in zip(blocks, whole, strict=True)
         ]
-        return parts[0] if len(parts) == 1 else (prefetch.xp if prefetch else np).concatenate(parts)
+        return parts[0] if len(parts) == 1 else (prefetch.xp if prefetch else self.xp).concatenate(parts)
+
+
+class _Sequence:
+    """The draws of a `method`: those of its `law` if it has one, and otherwise those of calls to `draw`.
+
+    `check` refuses a block of the law's that a call would have refused.
+    """
+
+    def __init__(
+        self, method: Any, draw: BlockDraw, law: Program | None, check: Callable[[Any], None],
+        shape: tuple[int, ...], key: tuple[int, str, str], dtype: Any, unit: int,
+    ) -> None:  # fmt: skip
+        self.law, self.check, self.shape, self.key, self.dtype = law, check, shape, key, dtype
+        size, sides = 2 ** int(np.clip(np.log2(BLOCK_VALUES / math.prod(shape)), 4, 11)), (1, *shape)[-2:]
+        size = unlike(-(-size // unit) * unit, *sides, stride=unit)
+
+        def called(index: int) -> Array:
+            return np.ascontiguousarray(draw(generator(*key, index), range(index * size, (index + 1) * size)), dtype)
+
+        kept = max(KEPT_VALUES // (size * math.prod(shape)), 1)
+        self.called, self._traced = (
+            _Blocks(called, size, kept, getattr(method, "thread_safe", False)),
+            dict[Any, _Blocks](),
+        )
+
+    def blocks(self, drawer: Drawer = NUMPY) -> _Blocks:
+        """Each drawer has its own, so that a path's last bits do not depend on who asked first."""
+        if (law := self.law) is None:
+            return self.called
+        if drawer not in self._traced:
+            size, check = min(2 ** max(int(np.log2(drawer.values / law.size)), 1), drawer.paths), self.check
+            (seed, purpose, _), shape, dtype = self.key, self.shape, self.dtype
+
+            def traced(index: int) -> Any:
+                stretch, first = divmod(index * size, COUNTED_PATHS)
+                values = drawer.run(law, _kernel_key(seed, purpose, "laws", stretch), range(first, first + size))
+                check(values)
+                return values.astype(dtype, order="C", copy=False).reshape(size, *shape)
+
+            kept = max(max(KEPT_VALUES, 8 * drawer.values) // (size * law.size), 1)
+            self._traced[drawer] = _Blocks(traced, size, kept, True, drawer.xp)
+        return self._traced[drawer]
+
+    def take(self, start: int, count: int, supply: Supply, again: bool) -> Any:
+        return self.blocks(supply.drawer).take(start, count, None if self.law else supply.prefetch, supply.spare, again)
+
+
+class Supply(NamedTuple):
+    """How an engine gets its draws."""
+
+    drawer: Drawer = NUMPY
+    prefetch: Prefetch | None = None  # of those that NumPy draws, if not on the calling thread
+    spare: Executor | None = None  # a thread that may draw a block ahead, without that
+
+
+PLAIN = Supply()
+
+
+def _check_finite(method: Any, name: str, values: Any) -> None:
+    """On a GPU, asking would stall every step. There such a path's batch is skipped, as any that is not finite."""
+    if isinstance(values, np.ndarray) and not np.isfinite(values).all():
+        with blaming(method):
+            checks.real_array(name, values)
+
+
+def _check_parameters(family: Family, values: Any) -> None:
+    for parameter in family.drawn:
+        _check_finite(parameter.law, "its result", values[:, family.columns[parameter]])
+    if any(parameter.assumptions for parameter in family.drawn):
+        family.check_assumptions(family.split(values if isinstance(values, np.ndarray) else values.get()))
 
 
 def _history(model: Model, method: Any, rng: np.random.Generator, paths: int) -> Array:
@@ -180,8 +273,8 @@ def _check_draws(model: Model, name: str) -> None:
         return
     if name == "history":
         check_time_axis(model.sources.history, times_to_zero(model.history_steps, model.h), model.n)
-    if size == 1:
-        check_independence(method, partial(call, method), shape)
+    if size == 1 or size * math.prod(shape) <= EXAMINED_VALUES:
+        check_independence(method, lambda rng, paths: call(method, rng, paths * size)[::size], shape)
     model.examined.add(name)
 
 
@@ -189,11 +282,14 @@ class Sampler:
     """The paths for one seed and purpose. Given `history` or `noise` arrays take the place of draws.
 
     `even` Brownian paths are not independent: see `kernels.rollout.lattice`. In a population only the common noise is.
+    They are for training, and so by default are `traced` draws, which follow the methods' laws without calling them.
+    Whatever is reported to the user comes from the methods themselves.
     """
 
     def __init__(
         self, model: Model, seed: int, purpose: str, dtype: Any, *,
         paired: bool = False, even: bool = False, history: Array | None = None, noise: Array | None = None,
+        traced: bool | None = None,
     ) -> None:  # fmt: skip
         model = model.original
         self.model, self.key, self.dtype, self.population = model, (seed, purpose), dtype, model.population
@@ -207,22 +303,32 @@ class Sampler:
             _check_draws(model, "noise")
         self.history = None if history is None else np.ascontiguousarray(history, dtype)
         self.noise, family = noise, model.family
-        shape, key = (1, sum(one.samples.shape[1] for one in family.drawn) or 1), (*self.key, "parameters")
-        self._parameters = _Blocks(
-            None, lambda rng, paths: family.draw(rng, len(paths)), shape, key, float, self.population
-        )
-        self._histories = self._blocks("history", history is None)
-        self._noises = self._blocks("noise", noise is None and model.problem.noise is not None)
+        self.traced = model.problem._checked and (even if traced is None else traced)
+        law = law_of_parameters(model.sources) if self.traced and family.drawn else None
+        size = family.size if law else sum(one.samples.shape[1] for one in family.drawn) or 1
+        self._parameters = _Sequence(
+            None, lambda rng, paths: family.draw(rng, len(paths)), law, partial(_check_parameters, family), (size,),
+            (*self.key, "parameters"), float, self.population,
+        )  # fmt: skip
+        self._histories = self._sequence("history", history is None)
+        self._noises = self._sequence("noise", noise is None and model.problem.noise is not None)
 
-    def _blocks(self, name: str, used: bool) -> _Blocks:
-        sources, (call, shape), parameters = self.model.sources, _source(self.model, name), self._parameters
+    def _sequence(self, name: str, used: bool) -> _Sequence:
+        sources, (call, shape), parameters = self.model.sources, _source(self.model, name), self._parameters.blocks()
         method, by_path = sources.typical(name), sources.by_path(name, call, shape) if used else None
 
         def draw(rng: np.random.Generator, paths: range) -> Array:
             drawn = by_path(rng, parameters.fresh(paths)) if by_path else call(method, rng, len(paths))
             return np.broadcast_to(drawn, (len(paths), *shape))
 
-        return _Blocks(method, draw, shape, (*self.key, name), self.dtype, self.population)
+        law = law_of(sources, name, call, shape) if used and self.traced else None
+        check = partial(_check_finite, method, f"the {name}")
+        return _Sequence(method, draw, law, check, shape, (*self.key, name), self.dtype, self.population)
+
+    @property
+    def laws(self) -> dict[str, Program]:
+        """Those that are traced, by name."""
+        return {one.key[-1]: one.law for one in (self._parameters, self._histories, self._noises) if one.law}
 
     @property
     def unit(self) -> int:
@@ -248,7 +354,10 @@ class Sampler:
         """That can be drawn again at no cost, if they were the last. They are whole pairs."""
         drawn = [self._histories] * (self.history is None) + [self._noises] * (self.model.problem.noise is not None)
         pair = 2 * self.population
-        return max(min([limits.PATHS, *(max(blocks.kept - 2, 1) * blocks.size for blocks in drawn)]) // pair, 1) * pair
+        return (
+            max(min([limits.PATHS, *(max(one.called.kept - 2, 1) * one.called.size for one in drawn)]) // pair, 1)
+            * pair
+        )
 
     def _drawn_rows(self, first: int, count: int, iteration: int, batch: int) -> tuple[int, int]:
         """The start and the count of these paths' histories or parameters, which a pair shares."""
@@ -256,13 +365,11 @@ class Sampler:
         start = iteration * ((batch // size + shift) >> shift) + (first // size >> shift)
         return start * size, ((count // size + shift) >> shift) * size
 
-    def parameters(self, first: int, count: int, iteration: int = 0, batch: int = 0) -> Array | None:
+    def parameters(self, first: int, count: int, iteration: int = 0, batch: int = 0, drawer: Drawer = NUMPY) -> Any:
         """As `Draws` holds them."""
         if not self.model.family.drawn:
             return self.model.family.typical[None] if self.model.family.size else None
-        return np.asarray(
-            self._parameters.take(*self._drawn_rows(first, count, iteration, batch), None, None, not batch)
-        )
+        return self._parameters.take(*self._drawn_rows(first, count, iteration, batch), Supply(drawer), not batch)
 
     def for_each_path(self, rows: Array, count: int, xp: Any = np) -> Array:
         """From rows that pairs, or all paths, share."""
@@ -272,27 +379,23 @@ class Sampler:
             :count
         ]
 
-    def draws(
-        self, first: int, count: int, iteration: int = 0, batch: int = 0, prefetch: Prefetch | None = None,
-        spare: Executor | None = None,
-    ) -> Draws:  # fmt: skip
+    def draws(self, first: int, count: int, iteration: int = 0, batch: int = 0, supply: Supply = PLAIN) -> Draws:
         """Paths `first` to `first + count` of an iteration, in a run of `batch` paths for each: whole populations."""
         history, noise, size = self.history, self.noise, self.population
         count = -(-count // size) * size
         if history is None:
-            history = self._histories.take(
-                *self._drawn_rows(first, count, iteration, batch), prefetch, spare, not batch
-            )
+            history = self._histories.take(*self._drawn_rows(first, count, iteration, batch), supply, not batch)
         elif len(history) > 1:
             history = history[first : first + count]
         if noise is not None:
             noise = np.ascontiguousarray(noise[first : first + count], self.dtype)
         elif self.model.problem.noise is not None:
-            noise = self._noises.take(iteration * batch + first, count, prefetch, spare, not batch)
-        parameters, first = self.parameters(first, count, iteration, batch), first // size
+            noise = self._noises.take(iteration * batch + first, count, supply, not batch)
+        parameters, first = self.parameters(first, count, iteration, batch, supply.drawer), first // size
         if self.even:  # iterations that follow each other share a lattice, so that their sum is even too
             stride = batch // size + batch // size % 2
             iteration, earlier = divmod(iteration, max(KEYED_PATHS // max(stride, 1), 1))
             first += earlier * stride
-        key = struct.unpack("<II8x", _digest(*self.key, iteration))
-        return Draws(key, first, count, self.paired, history, noise, self.even, parameters)
+        return Draws(
+            _kernel_key(*self.key, iteration), first, count, self.paired, history, noise, self.even, parameters
+        )

@@ -17,7 +17,7 @@ CLIP = 10.0
 class Adam:
     """An `Optimiser`. With `clip`, gradients are measured against their own recent norm, so units do not matter."""
 
-    repeatable = True
+    portable = True
 
     def __init__(
         self, xp: Any, weights: Any, *,
@@ -32,7 +32,7 @@ class Adam:
         self._rate, self._floor = (xp.zeros((), weights.dtype) for _ in range(2))
         self._largest = math.sqrt(np.finfo(weights.dtype).max) / 2  # of a gradient whose square can be kept
 
-    def prepare(self, rate: float) -> None:
+    def prepare(self, rate: float, gradient: Any = None) -> None:
         self.steps += 1
         correction = math.sqrt(1 - self.beta2**self.steps)
         self._rate.fill(rate * correction / (1 - self.beta1**self.steps))

@@ -11,11 +11,11 @@ from sddenet.engine.base import Engine
 class Optimiser(Protocol):
     """Updates flat weights in place, on their own device. A step that is not finite is counted, and changes nothing."""
 
-    repeatable: bool  # whether every step is the same operations on the same arrays
+    portable: bool  # whether its steps are the same to the bit on every machine
     skipped: Any  # that count, as an array of no dimensions
 
-    def prepare(self, rate: float) -> None:
-        """Call this before each `step`."""
+    def prepare(self, rate: float, gradient: Any) -> None:
+        """Call this before each `step`. It does all that varies, so a step is always the same operations."""
 
     def step(self, gradient: Any, scale: float, loss_sum: Any) -> Any:
         """Follow `scale * gradient`, which is overwritten, if it and `loss_sum` are finite. Returns whether so."""

@@ -39,7 +39,7 @@ class _Side:
 
     def observe(self, gradient: Any) -> None:
         self.covariance *= MEMORY
-        self.covariance += gradient @ gradient.T
+        self.covariance += self.engine.product(gradient, gradient.T)
 
     def turn(self) -> None:
         covariance = self.engine.to_host(self.covariance)
@@ -52,7 +52,7 @@ class _Layer:
 
     def __init__(self, engine: Engine, shape: tuple[int, int], ridge: float) -> None:
         self.left, self.right = (_Side(engine, size, ridge) if 1 < size <= LONGEST_SIDE else None for size in shape)
-        self.sides = [side for side in (self.left, self.right) if side]
+        self.sides, self.product = [side for side in (self.left, self.right) if side], engine.product
 
     def observe(self, gradient: Any) -> None:
         if self.left:
@@ -61,12 +61,12 @@ class _Layer:
             self.right.observe(gradient.T)
 
     def rotated(self, matrix: Any) -> Any:
-        matrix = self.left.axes.T @ matrix if self.left else matrix
-        return matrix @ self.right.axes if self.right else matrix
+        matrix = self.product(self.left.axes.T, matrix) if self.left else matrix
+        return self.product(matrix, self.right.axes) if self.right else matrix
 
     def plain(self, matrix: Any) -> Any:
-        matrix = self.left.axes @ matrix if self.left else matrix
-        return matrix @ self.right.axes.T if self.right else matrix
+        matrix = self.product(self.left.axes, matrix) if self.left else matrix
+        return self.product(matrix, self.right.axes.T) if self.right else matrix
 
 
 class Soap:
@@ -75,13 +75,14 @@ class Soap:
     `damping` is a share of the gradient's size. Without it, rounding picks the axes that no gradient has yet shown.
     """
 
-    repeatable = False
+    portable = False
 
     def __init__(self, engine: Engine, beta1: float = 0.9, damping: float = 0.0) -> None:
         xp = engine.xp
         self._gradient, self._unit, self._move = (xp.zeros_like(engine.weights) for _ in range(3))
         self._adam = Adam(xp, self._move, beta1=beta1, beta2=0.99, epsilon=max(damping, 1e-8), clip=True)
-        self.xp, self.skipped, self._rate = xp, self._adam.skipped, 0.0
+        self.xp, self.skipped, self._repeat = xp, self._adam.skipped, engine.repeat
+        self._least, self._most = (xp.zeros((), engine.dtype) for _ in range(2))  # of a move
         self._weights, self._gradients, self._units, self._moves, self._means = (
             list(engine.plan.policy.layout.split(flat).values())
             for flat in (engine.weights, self._gradient, self._unit, self._move, self._adam.mean)
@@ -89,9 +90,16 @@ class Soap:
         self._layers = [_Layer(engine, move.shape, damping) for move in self._moves]
         self._refresh = refresh_interval(move.shape for move in self._moves)
 
-    def prepare(self, rate: float) -> None:
+    def prepare(self, rate: float, gradient: Any) -> None:
+        """Only a turn of the axes waits for the device."""
         self._adam.prepare(rate)
-        self._rate = rate
+        self._least.fill(-rate)
+        self._most.fill(rate)
+        self._gradient[...], steps = gradient, self._adam.steps
+        if steps % 2 == 1:
+            self._repeat("covariances", self._update_covariances)
+        if steps % self._refresh == 1 or steps in EARLY_TURNS:
+            self._turn()
 
     def _factors(self) -> dict[str, Any]:
         sides = itertools.chain(*(layer.sides for layer in self._layers))
@@ -117,7 +125,7 @@ class Soap:
     def _update_covariances(self) -> None:
         """Every gradient counts alike, and one that is not finite counts as zero."""
         xp, gradient = self.xp, self._gradient
-        unit = gradient / xp.sqrt(gradient @ gradient)
+        unit = gradient / xp.sqrt(xp.square(gradient).sum())
         self._unit[...] = xp.where(xp.isfinite(unit), unit, 0)
         for layer, matrix in zip(self._layers, self._units, strict=True):
             layer.observe(matrix)
@@ -131,18 +139,12 @@ class Soap:
             mean[...] = layer.rotated(plain)
 
     def step(self, gradient: Any, scale: float, loss_sum: Any) -> Any:
-        steps = self._adam.steps
-        self._gradient[...] = gradient
-        if steps % 2 == 1:
-            self._update_covariances()
-        if steps % self._refresh == 1 or steps in EARLY_TURNS:
-            self._turn()
         for layer, matrix in zip(self._layers, self._gradients, strict=True):
             matrix[...] = layer.rotated(matrix)
         self._move[...] = 0
         good = self._adam.step(self._gradient, scale, loss_sum)
         # A turn can bring momentum onto an axis whose second moment is next to nothing.
-        self._move.clip(-self._rate, self._rate, out=self._move)
+        self.xp.minimum(self.xp.maximum(self._move, self._least, out=self._move), self._most, out=self._move)
         for weights, layer, move in zip(self._weights, self._layers, self._moves, strict=True):
             weights += layer.plain(move)
         return good

@@ -9,12 +9,15 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from cuda_cases import CASES, mismatch
+from cuda_cases import CASES, many_mismatch, mismatch, product_mismatch, sensitivity_mismatch
 
 import sddenet as sd
-from sddenet.engine import device
+from sddenet.engine import device, new_engine
+from sddenet.engine.cpu import CpuEngine
+from sddenet.engine.cuda import engine, tuning
 from sddenet.engine.cuda.blocks import Limits, choose_block
 from sddenet.engine.plan import make_plan
+from sddenet.engine.workload import Workload
 from sddenet.methods.direct.presets import paper_network
 from sddenet.model.traced import Model
 from sddenet.policies.policy import new_policy
@@ -64,6 +67,20 @@ def test_the_compiled_build_matches_the_cpu(case, dtype, paths, hidden, toleranc
     assert offline("emulate", case, dtype, paths, hidden) < tolerance
 
 
+@needs_compiler
+@pytest.mark.slow
+def test_the_furthest_candidates_of_tuning_assemble():
+    clustered, wide = offline("shapes").values()
+    assert clustered["cluster"] == [8, 8] and clustered["mma"]
+    assert wide["width"] == 32 and wide["unplaced"] == 0
+
+
+@needs_compiler
+@pytest.mark.slow
+def test_the_compiled_build_of_a_cluster_that_holds_its_weights_matches_the_cpu():
+    assert offline("emulate", "lstm", "float32", 8, 5, "[8, 32, 2, true, true]") < 2e-6
+
+
 @pytest.mark.parametrize("name", sd.problems.BUILT_IN)
 @pytest.mark.parametrize("kind", ["lstm", "mlp"])
 def test_blocks_fill_the_card_and_fit_it(name, kind):
@@ -74,6 +91,10 @@ def test_blocks_fill_the_card_and_fit_it(name, kind):
             block = choose_block(make_plan(model, policy, "float32"), paths, True, limits)
             assert 4 * block.shared <= limits.shared
             assert block.places.scratch_at >= 0
+            shapes = tuning.candidates(plan := make_plan(model, policy, "float32"), paths, limits)
+            assert shapes[0] == block.shape and len(shapes) > 1
+            assert all(4 * choose_block(plan, paths, True, limits, shape).shared <= limits.shared for shape in shapes)
+            assert limits is H100 or all(shape.cluster == 1 for shape in shapes)
     narrow, wide = (
         choose_block(make_plan(model, policy, "float32"), n, True, H100).tiling.width for n in (128, 16_384)
     )
@@ -103,6 +124,29 @@ def test_auto_leaves_small_fits_on_the_cpu(monkeypatch):
     monkeypatch.setattr(device, "_gpu", lambda threads, rank: device.Device("cuda", "a card", threads))
     assert device.choose_device("auto").kind == device.choose_device("cuda", small=True).kind == "cuda"
     assert "CPU" in sd.solve(pde, "dbdp1", iterations=1).settings["device"]
+
+
+def test_auto_goes_by_the_size_of_the_job(monkeypatch):
+    monkeypatch.delenv("NUMBA_ENABLE_CUDASIM", raising=False)
+    monkeypatch.setattr(device, "_gpu", lambda threads, rank: device.Device("cuda", "a card", threads))
+    narrow, wide = Workload(80, 500, 200, 128, 2000), Workload(80, 170_000, 2600, 4096, 2000)
+    jobs = narrow, wide, wide._replace(passes=3)
+    assert [device.choose_device("auto", 16, job=job).kind for job in jobs] == ["cpu", "cuda", "cpu"]
+    assert device.choose_device("cuda", 16, job=narrow).kind == "cuda"
+
+
+def test_a_sparing_card_leaves_small_scoring_to_the_cpu(monkeypatch):
+    monkeypatch.setattr(engine, "CudaEngine", lambda *arguments: "on the card")
+    model, card = Model(sd.problems.Portfolio()), device.Device("cuda", "a card", 2, sparing=True)
+    policy = new_policy(model, sd.LSTM(60), True, np.random.default_rng(0))
+    assert isinstance(new_engine(model, policy, card, "float32", 1024), CpuEngine)
+    for where, paths, training in (card, 2**20, False), (card, 8, True), (card._replace(sparing=False), 8, False):
+        assert new_engine(model, policy, where, "float32", paths, training=training) == "on the card"
+
+
+def test_a_gpu_runs_candidates_products_and_sensitivities(gpu):
+    assert max(many_mismatch("lstm", gpu, 37), many_mismatch("population", gpu, 37), product_mismatch(gpu)) < 1e-12
+    assert sensitivity_mismatch("cuda", 601) < 1e-10
 
 
 @pytest.mark.parametrize("case", CASES)

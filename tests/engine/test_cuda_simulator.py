@@ -5,16 +5,30 @@ import threading
 
 import numpy as np
 import pytest
-from cuda_cases import CASES, SIMULATED, Everything, mismatch
+from cuda_cases import (
+    CASES,
+    SIMULATED,
+    Everything,
+    built,
+    many_mismatch,
+    mismatch,
+    product_mismatch,
+    sensitivity_mismatch,
+)
 
 import sddenet as sd
+from sddenet.engine import new_engine
 from sddenet.engine.cuda import engine as cuda
-from sddenet.engine.cuda.blocks import Limits
+from sddenet.engine.cuda import tuning
+from sddenet.engine.cuda.blocks import Limits, Shape
 from sddenet.engine.cuda.simulator import Simulator
 from sddenet.kernels.language import primitives
 from sddenet.kernels.networks import lstm
+from sddenet.kernels.targets.cuda import tiles
 from sddenet.methods.direct import validation
+from sddenet.methods.stepper import Stepper
 from sddenet.model import sampling
+from sddenet.optimisers.soap import Soap
 
 pytestmark = pytest.mark.usefixtures("simulator")
 ROOMY = 2**17
@@ -22,7 +36,7 @@ ROOMY = 2**17
 
 @pytest.fixture
 def races(monkeypatch):
-    """Addresses that two threads touch between the same two barriers, at least one of them writing."""
+    """Addresses that two threads touch, at least one of them writing, with no barrier between that holds both."""
     from numba.cuda.simulator.kernel import BlockThread
 
     found, touched = [], {}
@@ -31,14 +45,21 @@ def races(monkeypatch):
         def wrapper(rows, row, *value):
             me = threading.current_thread()
             if not isinstance(row, slice):
-                key = me._manager, getattr(me, "barriers", 0), id(rows.data), rows._address(row)
-                others = touched.setdefault(key, {})
-                others[me] = others.get(me, False) or writes
-                if len(others) > 1 and any(list(others.values())):
-                    found.append(inspect.currentframe().f_back.f_code.co_name)
+                place = me._manager, id(rows.data), rows._address(row)
+                in_block = getattr(me, "barriers", 0), me.threadIdx.z
+                for stretch, who in (in_block, me), (getattr(me, "meetings", 0), me.threadIdx.z):
+                    others = touched.setdefault((place, stretch), {})
+                    others[who] = others.get(who, False) or writes
+                    if len(others) > 1 and any(list(others.values())):
+                        found.append(inspect.currentframe().f_back.f_code.co_name)
             return access(rows, row, *value)
 
         return wrapper
+
+    def met():
+        me = threading.current_thread()
+        primitives.cluster_sync()
+        me.meetings = getattr(me, "meetings", 0) + 1
 
     def counted(me, wait=BlockThread.syncthreads):
         wait(me)
@@ -47,6 +68,7 @@ def races(monkeypatch):
     monkeypatch.setattr(primitives.Rows, "__getitem__", watched(primitives.Rows.__getitem__, False))
     monkeypatch.setattr(primitives.Rows, "__setitem__", watched(primitives.Rows.__setitem__, True))
     monkeypatch.setattr(BlockThread, "syncthreads", counted)
+    monkeypatch.setattr(tiles, "cluster_sync", met)
     return found
 
 
@@ -66,6 +88,87 @@ def test_every_feature_matches_the_cpu(case, threads, processors, shared, paths,
     problem, network, risk = CASES[case]
     assert mismatch(problem(), network, risk, SIMULATED, paths) < 1e-12
     assert races == []
+
+
+@pytest.mark.parametrize(
+    ("network", "shape"),
+    [
+        (sd.LSTM(5), Shape(2, 2, cluster=2)),
+        (sd.MLP((17,), window=0.2), Shape(1, 2, cluster=3, held=True, trims=True)),
+        (CASES["sloped"][1], Shape(1, 2, held=True)),
+    ],
+    ids=["a cluster", "with a block to spare", "both ways in one pass"],
+)
+@pytest.mark.slow
+def test_tuned_shapes_match_the_cpu(network, shape, monkeypatch, races):
+    card(monkeypatch, threads=2)
+    problem = CASES["sloped" if network.with_slopes else "lstm"][0]()
+    with tuning.trying(shape):
+        assert mismatch(problem, network, None, SIMULATED, 2) < 1e-12
+    assert races == []
+
+
+@pytest.mark.slow
+def test_a_cluster_needs_barriers_of_its_own(monkeypatch, races):
+    card(monkeypatch, threads=1)
+    monkeypatch.setattr(tiles, "cluster_sync", primitives.sync)
+    with tuning.trying(Shape(1, 1, cluster=2)):
+        mismatch(Everything(), sd.LSTM(5), None, SIMULATED, 1)
+    assert "_exchange" in races
+
+
+def test_a_winner_is_used_for_its_own_sizes_unless_it_is_damaged(monkeypatch, tmp_path):
+    def shape(units=3, paths=4):
+        return new_engine(*built(Everything(), sd.LSTM(units)), SIMULATED, "float32", paths, training=True).block.shape
+
+    card(monkeypatch, threads=4)
+    monkeypatch.setenv("SDDENET_CACHE", str(tmp_path))
+    engine = new_engine(*built(Everything(), sd.LSTM(3)), SIMULATED, "float32", 4, training=True)
+    usual, *_, other = tuning.candidates(engine.plan, 4, engine.limits)
+    tuning.keep(engine.plan, 4, engine.limits, other)
+    assert shape() == other != usual == engine.block.shape == shape(units=4) == shape(paths=8)
+    for text in "{", "[]", '{"width": 3, "threads": 4}', '{"width": "2", "threads": 4}':
+        next(tmp_path.glob("*.tuned")).write_text(text)
+        assert shape() == usual
+
+
+@pytest.mark.parametrize(("case", "shared"), [("lstm", ROOMY), ("lstm", 64), ("population", ROOMY)])
+def test_many_candidates_run_as_each_does_alone(case, shared, monkeypatch):
+    card(monkeypatch, threads=2, shared=shared)
+    assert many_mismatch(case, SIMULATED, 3) < 1e-12
+
+
+def test_sensitivities_match_the_cpu(monkeypatch, races):
+    card(monkeypatch, threads=4)
+    assert sensitivity_mismatch("cuda", 4) < 1e-10
+    assert races == []
+
+
+def test_the_optimisers_products_are_numpys():
+    assert product_mismatch(SIMULATED) < 1e-14
+
+
+@pytest.mark.slow
+def test_soaps_step_can_be_replayed(monkeypatch):
+    """A graph repeats the same launches, and cannot wait for the host. Only the turns of the axes may."""
+    card(monkeypatch, threads=1)
+    model, policy = built(sd.problems.Consumption(horizon=0.2, steps=2, delay=0.1), sd.MLP((2,), 0.0))
+    stepper = Stepper(model, sampling.Sampler(model, 0, "", "float64", even=True), policy, SIMULATED, 2, Soap)
+    events, recorded, waits, load = [], {}, [], Simulator.load
+
+    def repeat(self, key, work):
+        events.clear()
+        work()
+        assert events == recorded.setdefault(key, events.copy())
+        assert "wait" not in events
+
+    monkeypatch.setattr(Simulator, "repeat", repeat)
+    monkeypatch.setattr(Simulator, "load", lambda self, kernel: events.append(kernel) or load(self, kernel))
+    monkeypatch.setattr(Simulator, "to_host", lambda self, x: events.append("wait") or waits.append(step) or x.copy())
+    for step in range(1, 6):
+        stepper.step(step, 0.01)
+    assert recorded["covariances"] and recorded["update", 1.0]
+    assert set(waits) == {1, 3}
 
 
 def test_a_lone_step_keeps_its_values_for_the_adjoint(monkeypatch, races):

@@ -11,10 +11,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import sddenet as sd
-from sddenet.model.sampling import Prefetch, Sampler
+from sddenet.model.sampling import Prefetch, Sampler, Supply
 from sddenet.model.traced import Model
 
-PREFETCH = Prefetch(np, np.array, ThreadPoolExecutor(1), ThreadPoolExecutor(4), ahead=4)
+PREFETCH = Supply(prefetch=Prefetch(np, np.array, ThreadPoolExecutor(1), ThreadPoolExecutor(4), ahead=4))
 
 
 def sampler(problem):
@@ -57,7 +57,7 @@ def test_a_marked_method_runs_on_several_threads_at_once():
                 both.wait()
             return rng.uniform(1, 2, (paths, 1, 1))
 
-    assert len(sampler(Meeting()).draws(0, 4096, prefetch=PREFETCH).history) == 2048
+    assert len(sampler(Meeting()).draws(0, 4096, supply=PREFETCH).history) == 2048
 
 
 def test_a_mistake_on_another_thread_reaches_the_caller():
@@ -66,4 +66,4 @@ def test_a_mistake_on_another_thread_reaches_the_caller():
             return rng.normal(size=(paths, len(t))) if paths < 100 else {}["missing"]
 
     with pytest.raises(ValueError, match=r"history.*KeyError"):
-        sampler(Failing()).draws(0, 8, prefetch=PREFETCH)
+        sampler(Failing()).draws(0, 8, supply=PREFETCH)

@@ -13,8 +13,8 @@ from scipy import special, stats
 
 import sddenet as sd
 from sddenet.engine import new_engine
-from sddenet.engine.cpu import _address
 from sddenet.engine.device import choose_device
+from sddenet.engine.loading import address
 from sddenet.kernels.rollout.noise import threefry
 from sddenet.model.sampling import Sampler
 from sddenet.model.traced import Model
@@ -47,8 +47,8 @@ SOURCE = (
 
 def compiled(x, y=1.0):
     """Every elementary function of x, by name; `power` and `hypot` take y too."""
-    address = _address(SOURCE, "each", "rows rows", x.dtype.name, WIDTH)
-    each = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_void_p)(address)
+    start = address(SOURCE, "each", "rows rows", x.dtype.name, WIDTH)
+    each = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_void_p)(start)
     tiles = math.ceil(len(x) / WIDTH)
     rows = np.stack([np.resize(np.asarray(v, x.dtype), (tiles, WIDTH)) for v in (x, y)], axis=1)
     out = np.empty((tiles, len(NAMES), WIDTH), x.dtype)

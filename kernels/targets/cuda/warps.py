@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from sddenet.kernels.language.primitives import Rows, thread, thread_count, thread_index
+from sddenet.kernels.language.primitives import Rows, inline, thread, thread_count, thread_index
 
 WARP, BAND, STRIP = 32, 16, 8
 MOST_BANDS = 4  # that a warp takes at once
@@ -26,10 +26,18 @@ class Tiling(NamedTuple):
     threads: int
     tensor_cores: bool
     ahead: int  # strips of weights that a warp has on their way
+    cluster: int = 1  # blocks that each run the whole tile, but only their share of its products
+    held: bool = False  # whether weights may lie in shared memory
 
 
 def packed_shape(rows: int, depth: int, bands: int) -> tuple[int, int]:
     return -(-rows // (BAND * bands)) * BAND * bands, -(-depth // STRIP) * STRIP
+
+
+@inline
+def rows_of_block(rows: int, bands: int, cluster: int) -> int:
+    """Each block's share of a product's rows. It is all of them if they are too few to share out."""
+    return (rows + bands * BAND * cluster - 1) // (bands * BAND * cluster) * bands * BAND
 
 
 def packed_place(row: Any, k: Any, depth: int) -> Any:

@@ -7,19 +7,28 @@ joins the pieces with a plan's sizes as constants.
 from __future__ import annotations
 
 import json
+import os
+import pickle
+import subprocess
+import sys
+import tempfile
 import zlib
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
+from contextlib import ExitStack
 from typing import Any, NamedTuple
 
 from sddenet.engine import cache, cells
+from sddenet.engine.drawing import ARGUMENTS, draws_source
 from sddenet.engine.plan import Plan
-from sddenet.kernels.layout import Job, LayerStorage
+from sddenet.kernels.layout import Job
 from sddenet.kernels.targets.cuda.warps import Tiling
+from sddenet.support.interrupts import promptly
 from sddenet.tracing import emit
 
-from .blocks import Block
+from .blocks import Block, Limits
 
 Launch = Callable[..., None]  # (blocks, *arguments)
+THREADS = 256  # in a block of any kernel but the rollout
 _ENTRY = "from sddenet.kernels.entries.cuda import {} as {}\n"
 
 
@@ -37,7 +46,7 @@ class Kernel(NamedTuple):
     plan: tuple[int, ...] = ()
 
 
-def rollout_kernel(plan: Plan, block: Block, storage: list[LayerStorage]) -> Kernel:
+def rollout_kernel(plan: Plan, block: Block) -> Kernel:
     functions = {
         name: Piece(name, f"{emit.IMPORTS}\n{function.function(name)}", emit.SIGNATURE)
         for name, function in plan.functions.items()
@@ -49,20 +58,46 @@ def rollout_kernel(plan: Plan, block: Block, storage: list[LayerStorage]) -> Ker
         "body", _ENTRY.format(entry, "body"), f"plan{' shared' * 8}{' int' * len(Job._fields)}{further} {order}"
     )
     pieces = body, *(functions[name] for name in order.split())
-    ints = plan.pack(block.paths_size, block.scratch_size, storage, block.places)
+    ints = plan.pack(block.paths_size, block.scratch_size, block.storage, block.places)
     return Kernel(pieces, block.tiling, block.resident, block.shared, tuple(ints.tolist()))
 
 
-def gradient_kernel(tiling: Tiling) -> Kernel:
+def gradient_kernel(tiling: Tiling, limits: Limits) -> Kernel:
     """Its warps need nearly all the registers that a thread can have."""
+    threads = min(limits.threads, THREADS)
     body = Piece("body", _ENTRY.format("add_up_gradient", "body"), "ints shared shared" + " int" * 6)
-    return Kernel((body,), tiling._replace(threads=min(tiling.threads, 256), ahead=0), 1)
+    return Kernel((body,), Tiling(tiling.element, tiling.width, threads, tiling.tensor_cores, 0), 1)
 
 
-def means_kernel(tiling: Tiling) -> Kernel:
+def _plain_kernel(body: Piece, element: str, limits: Limits, width: int = 1) -> Kernel:
+    return Kernel((body,), Tiling(element, width, min(limits.threads, THREADS) // width * width, False, 0), 1)
+
+
+def means_kernel(element: str, limits: Limits) -> Kernel:
     """All of a block's threads work on one row."""
-    body = Piece("body", _ENTRY.format("take_means", "body"), "shared shared shared int int int")
-    return Kernel((body,), Tiling(tiling.element, 1, min(tiling.threads, 256), False, 0), 1)
+    return _plain_kernel(
+        Piece("body", _ENTRY.format("take_means", "body"), "shared " * 3 + "int " * 3), element, limits
+    )
+
+
+def product_kernel(element: str, limits: Limits) -> Kernel:
+    body = Piece("body", _ENTRY.format("multiply_matrices", "body"), "shared " * 3 + "int " * 7)
+    return _plain_kernel(body, element, limits)
+
+
+def draws_kernel(formulas: tuple[str, ...], limits: Limits) -> Kernel:
+    """A warp writes four adjacent numbers of each of eight paths, which fill the memory's sectors."""
+    source = draws_source(formulas, "cuda", f"{ARGUMENTS}, rows, blocks")
+    body = Piece("body", source, "shared " * 3 + "ints " + "int " * 7)
+    return _plain_kernel(body, "float64", limits, 8 if limits.threads >= 32 else min(limits.threads, 2))
+
+
+def _piece_name(piece: Piece, element: str) -> str:
+    return cache.key(piece, element, cache.versions("numba", "llvmlite", "numba-cuda"))
+
+
+def _cubin_name(kernel: Kernel, capability: tuple[int, int]) -> str:
+    return cache.key(kernel, capability, cache.versions("numba", "llvmlite", "numba-cuda", "cuda-bindings"))
 
 
 def _lowered(piece: Piece, element: str) -> list[str]:
@@ -71,8 +106,7 @@ def _lowered(piece: Piece, element: str) -> list[str]:
 
         return zlib.compress(json.dumps(lower(namespace[piece.name], piece.signature, element, piece.name)).encode())
 
-    name = cache.key(piece, element, cache.versions("numba", "llvmlite", "numba-cuda"))
-    return list(json.loads(zlib.decompress(cache.fetch(name, piece.source, build))))
+    return list(json.loads(zlib.decompress(cache.fetch(_piece_name(piece, element), piece.source, build))))
 
 
 def assemble(kernel: Kernel, capability: tuple[int, int]) -> Any:
@@ -87,6 +121,39 @@ def assemble(kernel: Kernel, capability: tuple[int, int]) -> Any:
     return built
 
 
-def cubin(kernel: Kernel, capability: tuple[int, int], toolkit: int) -> bytes:
-    name = cache.key(kernel, capability, toolkit, cache.versions("numba", "llvmlite", "numba-cuda"))
-    return cache.fetch(name, "", lambda _: assemble(kernel, capability).cubin)
+def cubin(kernel: Kernel, capability: tuple[int, int]) -> bytes:
+    return cache.fetch(_cubin_name(kernel, capability), "", lambda _: assemble(kernel, capability).cubin)
+
+
+def _work_through(tasks: list[tuple[Callable[..., Any], ...]]) -> None:
+    for function, *arguments in tasks:
+        function(*arguments)
+
+
+def build_side_by_side(kernels: Iterable[Kernel], capability: tuple[int, int], cores: int) -> None:
+    """Fill the cache from other processes, as Numba holds the interpreter. Its locks keep them from double work.
+
+    What they leave undone, `cubin` builds, and so it is `cubin` that reports a mistake.
+    """
+    missing = [kernel for kernel in dict.fromkeys(kernels) if not cache.holds(_cubin_name(kernel, capability))]
+    pieces = dict.fromkeys((piece, kernel.tiling.element) for kernel in missing for piece in kernel.pieces[1:])
+    tasks: list[tuple[Any, ...]] = [(cubin, kernel, capability) for kernel in missing]
+    tasks[1:1] = [(_lowered, *piece) for piece in pieces if not cache.holds(_piece_name(*piece))]
+    if (count := min(cores, len(tasks))) < 2:
+        return
+    cache.log.info(cache.COMPILING)
+    script = f"import pickle, sys, {__name__} as b; b._work_through(pickle.load(sys.stdin.buffer))"
+    environment = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path), "SDDENET_CACHE": str(cache.folder())}
+    with promptly(), ExitStack() as stack:
+        workers = []
+        for first in range(count):
+            given = stack.enter_context(tempfile.TemporaryFile())
+            pickle.dump(tasks[first::count], given)
+            given.seek(0)
+            worker = subprocess.Popen(
+                [sys.executable, "-c", script], env=environment, stdin=given, stderr=subprocess.DEVNULL
+            )
+            workers.append(stack.enter_context(worker))
+            stack.callback(worker.kill)
+        for worker in workers:
+            worker.wait()

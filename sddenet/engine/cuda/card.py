@@ -18,12 +18,12 @@ from sddenet.model.sampling import Prefetch
 from sddenet.support.checks import Array
 
 from .blocks import RESERVED, Limits
-from .building import Kernel, Launch, cubin
+from .building import Kernel, Launch, build_side_by_side, cubin
 
 QUEUED = 4  # launches that the host may be ahead by
 
 
-def _limits() -> Limits:
+def current_limits() -> Limits:
     device = cupy.cuda.Device()
     attributes, free = device.attributes, device.mem_info[0] + cupy.get_default_memory_pool().free_bytes()
     capability = divmod(int(device.compute_capability), 10)
@@ -58,7 +58,7 @@ def _launcher(kernel: Kernel, capability: tuple[int, int], device: int) -> Launc
     shared = kernel.shared * np.dtype(kernel.tiling.element).itemsize
     with tempfile.TemporaryDirectory() as folder:  # CuPy loads cubins only from files, and does so at once
         path = Path(folder, "kernel.cubin")
-        path.write_bytes(cubin(kernel, capability, cupy.cuda.runtime.runtimeGetVersion()))
+        path.write_bytes(cubin(kernel, capability))
         function = cupy.RawModule(path=str(path)).get_function("kernel")
         function.max_dynamic_shared_size_bytes = shared
     return lambda blocks, *arguments: function((blocks,), (kernel.tiling.threads,), arguments, shared_mem=shared)
@@ -68,9 +68,11 @@ class Card:
     """Puts work on the device at little cost to the host, and keeps the host from running far ahead of it."""
 
     xp, to_host = cupy, staticmethod(cupy.asnumpy)
+    drawn = 2**21, 2**16  # numbers and paths in a block of traced draws, at most
 
     def __init__(self, device: Device) -> None:
-        self.index, self.limits, self.prefetch = device.index, _limits(), _prefetch(device)
+        self.index, self.limits, self.prefetch = device.index, current_limits(), _prefetch(device)
+        self._cores = device.threads
         self._graphs: dict[Any, Any] = {}
         self._memory = cupy.cuda.MemoryPool()  # a graph's temporaries must never go to anyone else
         self._events = collections.deque(cupy.cuda.Event(disable_timing=True) for _ in range(QUEUED))
@@ -90,6 +92,10 @@ class Card:
                     graph = stream.end_capture()
             self._graphs[key] = graph
         self._graphs[key].launch()
+
+    def prepare(self, kernels: list[Kernel]) -> None:
+        """They are about to be loaded."""
+        build_side_by_side(kernels, self.limits.capability, self._cores)
 
     def load(self, kernel: Kernel) -> Launch:
         return _launcher(kernel, self.limits.capability, self.index)

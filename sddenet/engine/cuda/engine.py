@@ -14,11 +14,13 @@ from sddenet.engine.phases import program
 from sddenet.engine.plan import Plan
 from sddenet.kernels import layout
 from sddenet.kernels.rollout.population import chain_count
-from sddenet.model.sampling import Draws
+from sddenet.model.sampling import Drawer, Draws, Supply
 from sddenet.support.checks import Array
+from sddenet.tracing.draws.program import USUAL
 
-from . import building
-from .blocks import choose_block, packing, patches
+from . import building, tuning
+from .blocks import Block, Limits, choose_block, packing, patches
+from .drawing import OnCard
 from .simulator import Simulator
 
 if TYPE_CHECKING:
@@ -52,19 +54,33 @@ def _open(device: Device) -> Card | Simulator:
     return Card(device)
 
 
+def kernels_of(plan: Plan, block: Block, limits: Limits) -> dict[str, building.Kernel]:
+    """With those that training may come to need: most draws', and SOAP's."""
+    kernels, element = {"rollout": building.rollout_kernel(plan, block)}, plan.dtype.name
+    if plan.in_phases:
+        kernels["means"] = building.means_kernel(element, limits)
+    if block.places.training and not plan.model.differentiated:
+        kernels["draws"] = building.draws_kernel(USUAL, limits)
+        kernels["gradient"] = building.gradient_kernel(block.tiling, limits)
+        kernels["product"] = building.product_kernel(element, limits)
+    return kernels
+
+
 class CudaEngine(Engine):
     @_explaining_memory
     def __init__(self, plan: Plan, device: Device, paths: int, training: bool) -> None:
         super().__init__(plan, device, training)
-        self._card = _open(device)
-        self.limits, self.prefetch, self.xp = self._card.limits, self._card.prefetch, self._card.xp
-        xp, sizes = self.xp, plan.sizes
-        self.block = choose_block(plan, min(paths, LAUNCH_PATHS), training, self.limits)
+        self._card = card = _open(device)
+        self.limits, self.xp, self.runs_many = card.limits, card.xp, not (training or plan.in_phases)
+        self.supply = Supply(Drawer(card.xp, OnCard(card.index, card), *card.drawn), card.prefetch)
+        xp, sizes, paths = self.xp, plan.sizes, min(paths, LAUNCH_PATHS)
+        shape = tuning.winner(plan, paths, self.limits) if training else None
+        self.block = choose_block(plan, paths, training, self.limits, shape)
         self.width, self._frames = self.block.tiling.width, sizes.warm + sizes.steps - self.block.places.first
         self.chunk = self._paths_in_memory()
-        indices, storage = packing(plan, self.block.tiling)
-        self._packing = xp.asarray(indices)
-        self._rollout = self._card.load(building.rollout_kernel(plan, self.block, storage))
+        self._packing, self._kernels = xp.asarray(packing(plan, self.block)), kernels_of(plan, self.block, self.limits)
+        card.prepare(list(self._kernels.values()))
+        self._rollout = card.load(self._kernels["rollout"])
         self._buffers: dict[str, Any] = {}
         self._latest: tuple[Any, Any] = None, None
         self.reals = xp.asarray(np.pad(plan.reals, (0, 3)))  # they are copied in fours
@@ -72,13 +88,12 @@ class CudaEngine(Engine):
         self.weights, self._packed = self._padded[:-1], xp.zeros(len(self._packing), self.dtype)
         self._gradient, self._totals = xp.zeros_like(self.weights), xp.zeros(layout.RESULT_ROWS)
         if plan.in_phases:
-            self._take_means = self._card.load(building.means_kernel(self.block.tiling))
+            self._take_means = card.load(self._kernels["means"])
             self._programs = [xp.asarray(program(sizes, plan.exchanges, back).ints) for back in (False, True)]
-        if training and not plan.model.differentiated:
+        if "gradient" in self._kernels:
             *tables, self._uses = patches(plan)
             self._patches, self._opening_patches = map(xp.asarray, tables)
-            self._adding = building.gradient_kernel(self.block.tiling)
-            self._add_up = self._card.load(self._adding)
+            self._add_up = card.load(self._kernels["gradient"])
 
     def _paths_in_memory(self) -> int:
         block, free, unit, inputs = (
@@ -87,7 +102,8 @@ class CudaEngine(Engine):
             max(self.width, 2 * self.plan.sizes.population),
             self.plan.drawn_size,
         )
-        rows = self.training * self._frames * block.places.kept + block.paths_size + block.scratch_size + inputs
+        rows = self.training * self._frames * block.places.kept + inputs
+        rows += block.paths_size * block.tiling.cluster + block.scratch_size
         per_path = rows * self.dtype.itemsize
         if unit * per_path > MEMORY_SHARE * free:
             raise ValueError(
@@ -99,6 +115,13 @@ class CudaEngine(Engine):
 
     def repeat(self, key: Any, work: Callable[[], None]) -> None:
         self._card.repeat(key, work)
+
+    def product(self, a: Any, b: Any) -> Any:
+        kernel, out = self._kernels["product"], self.xp.empty((len(a), b.shape[1]), self.dtype)
+        strides = [stride // self.dtype.itemsize for matrix in (a, b) for stride in matrix.strides]
+        stored = [matrix if matrix.flags.c_contiguous else matrix.T for matrix in (a, b)]
+        self._card.load(kernel)(-(-out.size // kernel.tiling.threads), out, *stored, *a.shape, b.shape[1], *strides)
+        return out
 
     def _reserve(self, name: str, size: int) -> Any:
         """The buffer `name`, of at least `size` numbers, uninitialised."""
@@ -117,25 +140,34 @@ class CudaEngine(Engine):
     def _pack(self) -> None:
         self._padded.take(self._packing, out=self._packed)
 
+    def _packed_weights(self, fresh: bool) -> Any:
+        if self._candidates is not None:
+            return self.xp.asarray(np.pad(self._candidates, ((0, 0), (0, 1)))).take(self._packing, axis=1)
+        if fresh:
+            self.repeat("pack", self._pack)
+        return self._packed
+
     @_explaining_memory
     def _launch(self, job: layout.Job, draws: Draws, fresh: bool) -> Any:
         block, places = self.block, self.block.places
-        self._tiles = -(-job.count // self.width)
-        padded = self._tiles * self.width
+        self._tiles, policies = -(-job.count // self.width), 1 if self._candidates is None else len(self._candidates)
+        padded, copies = self._tiles * self.width, policies * places.cluster
         sizes = {
             "tape": self._frames * places.kept * (job.backward or job.recording),
-            "paths": block.paths_size * (places.paths_at < 0 or job.recording),
-            "scratch": block.scratch_size * (places.scratch_at < 0),
-            "results": layout.RESULT_ROWS,
+            "paths": copies * block.paths_size * (places.paths_at < 0 or job.recording),
+            "scratch": copies * block.scratch_size * (places.scratch_at < 0),
+            "results": policies * layout.RESULT_ROWS,
         }
         own = [self._reserve(name, rows * padded) for name, rows in sizes.items()]
         history = self._on_device(draws.history)
         noise = history if draws.noise is None else self.xp.asarray(draws.noise)
-        if fresh:
-            self.repeat("pack", self._pack)
-        arguments = self.reals, self._packed, history, noise, *own, *map(int, job)
-        self._run_phases(job, padded, arguments) if self.plan.in_phases else self._rollout(self._tiles, *arguments)
-        results = own[-1][: layout.RESULT_ROWS * padded].reshape(-1, padded)[:, : job.count]
+        arguments = self.reals, self._packed_weights(fresh), history, noise, *own, *map(int, job)
+        if self.plan.in_phases:
+            self._run_phases(job, padded, arguments)
+        else:
+            self._rollout(copies * self._tiles, *arguments)
+        results = own[-1][: sizes["results"] * padded].reshape(policies, -1, padded)[:, :, : job.count]
+        results = results[0] if policies == 1 else results.transpose(1, 0, 2).reshape(layout.RESULT_ROWS, -1)
         if job.backward and not self.plan.model.differentiated:
             self._add_sums(results, padded, fresh)
         self._card.pace()
@@ -154,7 +186,7 @@ class CudaEngine(Engine):
     def _add_sums(self, results: Any, paths: int, fresh: bool) -> None:
         """The tape is cut into enough shares to fill the card. They are added in order, so a run repeats exactly."""
         sizes, count = self.plan.sizes, len(self._patches)
-        warps, size = self._adding.tiling.threads // self.limits.warp, sizes.weight_count * self._uses
+        warps, size = self._kernels["gradient"].tiling.threads // self.limits.warp, sizes.weight_count * self._uses
         room = self.limits.processors * warps
         shares = max(min(room // count, self._frames * paths // SHARE_PATHS), 1)
         parts = self._reserve("parts", shares * size)

@@ -25,8 +25,7 @@ def launcher(kernel: Kernel) -> Launch:
         values = [
             Rows(value.reshape(-1)) if isinstance(value, np.ndarray) else int(value) for value in (*plan, *arguments)
         ]
-        block = tiling.width, tiling.threads // tiling.width
-        simulate(body, blocks, block, (*values, *functions), kernel.shared, tiling.element)
+        simulate(body, blocks, tiling, (*values, *functions), kernel.shared)
 
     return launch
 
@@ -34,11 +33,14 @@ def launcher(kernel: Kernel) -> Launch:
 class Simulator:
     """Has the members of `card.Card`, on NumPy arrays."""
 
-    xp, prefetch = np, None
+    xp, prefetch, index, drawn = np, None, -1, (2**10, 4)
     limits = Limits((9, 0), processors=2, shared=227 * 1024, memory=2**30, threads=2, warp=1)
 
     def to_host(self, array: Array) -> Array:
         return np.array(array)
+
+    def prepare(self, kernels: list[Kernel]) -> None:
+        pass
 
     def load(self, kernel: Kernel) -> Launch:
         return launcher(kernel)
