@@ -103,9 +103,9 @@ class Stored(np.ndarray[Any, Any]):
 
 def _scan(operation: str, a: Any, axis: int | None = None) -> Traced:
     a, axis = (lift(a).ravel(), 0) if axis is None else (lift(a), axis)
-    runs = np.moveaxis(a, axis, -1)  # type: ignore[arg-type]
-    scanned = Traced(Node("scan", a.size, (runs.node,), (operation, runs.shape[-1])), runs.shape)  # type: ignore[attr-defined]
-    return lift(np.moveaxis(scanned, -1, axis)).copy()  # type: ignore[arg-type]
+    runs = np.moveaxis(a, axis, -1)
+    scanned: Any = Traced(Node("scan", a.size, (runs.node,), (operation, runs.shape[-1])), runs.shape)
+    return lift(np.moveaxis(scanned, -1, axis)).copy()
 
 
 def _accumulated(operation: str, a: Any, axis: int = 0) -> Traced:

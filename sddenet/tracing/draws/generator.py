@@ -103,7 +103,7 @@ class Generator(np.random.Generator):
         radius = np.sqrt(_numbers(df) * np.expm1(-2 / _numbers(df) * np.log(self._draw("uniform", size, df))))
         return radius * np.cos(math.pi * self._draw("uniform", size, df))
 
-    def integers(  # type: ignore[override]
+    def integers(
         self, low: Any, high: Any = None, size: Any = None, dtype: Any = np.int64, endpoint: bool = False
     ) -> Any:
         low, high = (0, low) if high is None else (low, high)
@@ -112,7 +112,7 @@ class Generator(np.random.Generator):
             raise Untraceable("the integers are too large.")
         return _whole(low + np.floor((high - low) * self._draw("uniform", size, low, high)), dtype)
 
-    def choice(  # type: ignore[override]
+    def choice(
         self, a: Any, size: Any = None, replace: bool = True, p: Any = None, axis: int = 0, shuffle: bool = True
     ) -> Any:
         if not replace:
