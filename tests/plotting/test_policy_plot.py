@@ -10,6 +10,7 @@ from numpy.testing import assert_allclose
 
 import sddenet as sd
 from sddenet.cli.main import main
+from sddenet.plotting.responses import Responses
 
 NAMES = "place in $", "speed $"
 MEMBERS = {
@@ -95,3 +96,25 @@ def test_paths_that_have_stopped_are_left_out(run):
     assert_allclose(median, [*np.median(x[:, :2], axis=0), *np.median(x[40:, 2:4], axis=0), np.nan])
     dots = ended.plot(kind="policy", names=NAMES[0], times=0.5, ranges={NAMES[0]: (-9, 9)}).axes[0].collections[0]
     assert_allclose(dots.get_offsets()[:, 0], x[40:, 2])
+
+
+@pytest.mark.slow
+def test_known_parameters_are_at_the_middle_of_their_range():
+    class Aiming(sd.Problem):
+        horizon, steps = 1.0, 2
+        aim = sd.Random(lambda rng, paths: rng.uniform(1, 3, paths))
+
+        def drift(self, t, x, u):
+            return u
+
+        def diffusion(self, t, x, u):
+            return 0.3
+
+        def terminal(self, x):
+            return (x - self.aim) ** 2
+
+    result = sd.train(Aiming(), sd.MLP((), 0.0), iterations=300, threads=1, test_paths=256)
+    response, controller = Responses(result, [0], {}).at(1), result.policy.controller()
+    controller.reset(0.0, parameters={"aim": 2.0})
+    controller.step(0.0)
+    assert response.controls[0] == pytest.approx(controller.step(response.axes[0][0]), abs=0.02)

@@ -15,6 +15,7 @@ from examples.networks import Fleet, Spread
 from sddenet.methods.calibration import restandardise, starting_map
 from sddenet.methods.direct.growth import with_clock
 from sddenet.methods.pde.losses import Step
+from sddenet.methods.pde.method import Solve
 from sddenet.methods.pilot import Pilot
 from sddenet.model.pde import Equation
 from sddenet.model.symmetry import equation_parts
@@ -61,6 +62,16 @@ class Told(Shops):
 
     def observe(self, t, x, u):
         return [np.sum(x[4:]), x[1:4], x[1:4], 0.0]
+
+
+class Steered(Fleet):
+    """One control for all vehicles."""
+
+    def __post_init__(self):
+        self.state_dim, self.control_dim = 2 * self.vehicles + 1, 1
+
+    def drift(self, t, x, u):
+        return super().drift(t, x, np.repeat(u, self.vehicles))
 
 
 class Lopsided(Shops):
@@ -140,6 +151,12 @@ def test_permuting_the_parts_permutes_their_controls_whatever_the_scaling_was_me
     assert np.ptp(usual[..., :3], axis=-1).min() > 1e-4
 
 
+def test_a_control_that_all_parts_share_ignores_their_order():
+    policy, x = random_policy(Steered(3), SMALL), np.random.default_rng(1).normal(size=(5, 7))
+    assert_allclose(controls(policy, x[:, [2, 3, 4, 5, 0, 1, 6]]), controls(policy, x), rtol=1e-12)
+    assert abs(controls(policy, x[:, [1, 0, 2, 3, 4, 5, 6]]) - controls(policy, x)).min() > 1e-6
+
+
 def test_permuting_the_members_permutes_their_controls_and_each_reads_the_others():
     policy, x = random_policy(Spread(), SMALL), np.random.default_rng(1).normal(size=(6, 1))
     usual = controls(policy, x)
@@ -207,4 +224,20 @@ def test_it_learns_a_populations_spread_and_runs_on_another_size(tmp_path):
     run = sd.simulate(larger, result.policy, paths=50 * 200, device="cpu")
     least = [larger.least_cost(square) for square in np.mean(run.x[:, 0].reshape(50, -1) ** 2, axis=1)]
     assert run.objective.mean() == pytest.approx(np.mean(least), rel=0.02)
+    assert_deployed(larger, result.policy, tmp_path, paths=200)
     result.plot(tmp_path / "policy.png", kind="policy")
+
+
+@pytest.mark.slow
+def test_it_solves_a_pde_and_resumes_to_the_same_bits(tmp_path, monkeypatch):
+    monkeypatch.setattr(Solve, "_audited", lambda *given: "left out, so that the value is the networks' own")
+    pde, file = HJB(30, steps=5), tmp_path / "hjb.h5"
+    settings = {"network": sd.DeepSet(features=3), "iterations": 15, "threads": 1}
+    whole = sd.solve(pde, **settings)
+    assert abs(whole.error) < 1e-3
+    assert not sd.solve(
+        pde, **settings, out=file, callback=lambda point: point.planned - point.iteration < 100
+    ).finished
+    assert sd.solve(pde, out=file, resume=True, threads=1).value == whole.value
+    x, saved = np.random.default_rng(0).normal(size=30), sd.load(file)
+    assert_allclose(saved.gradient(0.6, x[::-1]), whole.gradient(0.6, x)[::-1], rtol=1e-10)

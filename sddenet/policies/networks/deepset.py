@@ -108,9 +108,7 @@ class DeepSet(Valued):
         return found._sized(reads.shape[1], PART_UNITS if drives.size else UNITS)
 
     def sloped(self) -> Network:
-        if self._acts_by_part:
-            return super().sloped()
-        return SlopedDeepSet(**self.chosen())
+        return super().sloped() if self._acts_by_part else SlopedDeepSet(**self.chosen())
 
     @property
     def exchanges_inputs(self) -> bool:
@@ -145,7 +143,8 @@ class DeepSet(Valued):
 
     def initialised(self, weights: dict[str, Array], rng: np.random.Generator) -> None:
         """The features bend at different places. A value's first layer is centred, as its means are magnified."""
-        features, each = weights["features"], len((self.reads or self.parts or [weights["features"][0, 2:]])[0])
+        features, table = weights["features"], self.reads or self.parts
+        each = len(table[0]) if table else features.shape[1] - 2
         features[:, :each] = rng.standard_normal((len(features), each)) / math.sqrt(each)
         features[:, -1] = rng.uniform(-1.0, 1.0, len(features))
         if self.reads is None:
@@ -187,7 +186,8 @@ class DeepSet(Valued):
     def _equivariant(self, weights: dict[str, Any], rows: Any, context: Any) -> Any:
         """A row of outputs for each part. Beside its layers are linear rules, whose gains follow the context."""
         units, features = (self.hidden or ())[0], self.features or 0
-        each, common = len(context) - features - rows.shape[1], weights["context"] @ context
+        each = len(context) - features - rows.shape[1]  # as the context holds two means of each of a part's inputs
+        common = weights["context"] @ context
         last = self._layers(weights, rows @ weights["own"][:units].T + common[:units])[-1]
         gained = (rows @ weights["own"][units:].T) * np.tanh(common[units:])
         means = np.tile(context[features + each : features + 2 * each], (len(rows), 1))
@@ -211,6 +211,7 @@ class DeepSet(Valued):
         (_, features, context), count, each = self._pooled(weights, inputs), self.features or 0, own.shape[1]
         value, layers = self._invariant(weights, context)
 
+        # Back through the layers to the context, and from its means to each part.
         head, last = np.ones(1) @ weights["output"], layers[-1].shape[-1]
         adjoint = head[:last] * (1 - layers[-1] ** 2)
         for index in range(len(layers) - 1, 0, -1):
@@ -220,9 +221,8 @@ class DeepSet(Valued):
         of_features, of_squares, of_values = np.split(of_sums, [count, count + each], axis=-1)
 
         # Folding the features' adjoints into their matrix spares two arrays with a row for each part.
-        folded = np.swapaxes(of_features, -1, -2) * (np.eye(count) @ weights["features"])
-        columns = slice(each if inputs.shape[-1] == own.size + 2 else -2)
-        of_rows = folded[..., columns].sum(axis=-2, keepdims=True) - _products(features**2, folded[..., columns])
+        folded = np.swapaxes(of_features, -1, -2) * (np.eye(count) @ weights["features"])[:, :-2]
+        of_rows = folded.sum(axis=-2, keepdims=True) - _products(features**2, folded)
         of_own = of_rows[..., :each] + 2 * of_squares * inputs[..., own] + of_values
         of_shared = of_context[..., count + 2 * each : -2] + of_rows[..., each:].sum(axis=-2)
         return value[..., 0], _scattered(own, of_own, of_shared)
