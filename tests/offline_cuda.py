@@ -112,9 +112,7 @@ def features(cards, *cases):
         for source, law in Sampler(model, 0, "", "float32", traced=True).laws.items():
             kernels[source] = building.draws_kernel(law.formulas, limits)
         for kernel, kind in {kernel: kind for kind, kernel in kernels.items()}.items():
-            reports[f"{name}, {kind}, sm_{card}"] = _report(kernel, limits.capability) | {
-                "element": kernel.tiling.element
-            }
+            reports[f"{name}, {kind}, sm_{card}"] = _report(kernel, limits.capability)
     return reports
 
 

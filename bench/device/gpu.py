@@ -2,35 +2,44 @@
 
 from __future__ import annotations
 
+import importlib
+import itertools
 import os
 import signal
 import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
+import click
 import h5py
 
 from bench.harness import report
-from bench.harness.cases import SMALL
+from bench.harness.cases import PAPER, SMALL
 from bench.harness.report import Row
-from sddenet.engine.device import DTYPES, core_count
+from sddenet.engine.device import DTYPES, choose_device, core_count
 
-from .checks import DIAGONAL
+from . import jobs, splitting
 
-CHECK_SECONDS = 170  # for the checks, which run side by side
-TOTAL_SECONDS = 460  # the timings, which run alone, share what the checks leave
+# When each stage has to be over, in seconds. The checks run side by side, and the rest alone.
+CHECKS_END, TUNING_END, COMMANDS_END, END = 130, 220, 270, 465
+REHEARSAL_PACE = 4  # times those, as a rehearsal compiles as it goes
 SANITIZERS = ("memcheck", "racecheck", "initcheck")
-BATCHES = {"cuda": (128, 16384), "cpu": (16, 128)}  # the frameworks take minutes for a large batch on a CPU
+WATCHED_FEATURES = "population", "resampled", "fourier"
+FEATURES_AT_ONCE = 3
 
 
 class Part(NamedTuple):
     name: str
     command: Sequence[str]
+    out: Path | None = None  # a file of tables that it writes
+    simulated: bool = False
 
 
 def run_part(part: Part, seconds: float) -> Row:
@@ -44,6 +53,7 @@ def run_part(part: Part, seconds: float) -> Row:
             text=True,
             errors="replace",
             start_new_session=True,
+            env=os.environ | {"NUMBA_ENABLE_CUDASIM": str(int(part.simulated))},
         )
     except OSError as error:
         status, output = "failed", f"Cannot start {part.command[0]}: {error}"
@@ -60,46 +70,101 @@ def run_part(part: Part, seconds: float) -> Row:
     return {"part": part.name, "status": status, "seconds": time.monotonic() - started, "output": output}
 
 
-def _checks(device: str, sanitizer: str) -> list[Part]:
-    def check(name: str, *more: str) -> list[str]:
-        return [sys.executable, "-m", "bench.device.checks", name, device, *more]
+def _module(name: str, *arguments: object) -> list[str]:
+    return [sys.executable, "-m", name, *map(str, arguments)]
 
-    watched = [
-        Part(
-            f"{tool}, {name}",
-            [sanitizer, f"--tool={tool}", "--error-exitcode=1", "--print-limit=9", *check("launches", name)],
-        )
-        for name in DIAGONAL
-        for tool in SANITIZERS
+
+def _checks(device: str, sanitizer: str) -> list[Part]:
+    """The slowest come first. A rehearsal takes one of each kind, and has no sanitizer."""
+    real, names = device == "cuda", list(jobs.cuda_cases().CASES)
+
+    def check(name: str, *more: str) -> Part:
+        return Part(", ".join([name.replace("_", " "), *more]), _module("bench.device.checks", name, device, *more))
+
+    def watched(part: Part, tool: str) -> Part:
+        options = f"--tool={tool}", "--error-exitcode=1", "--print-limit=9"
+        return Part(f"{tool}, {part.name}", [sanitizer, *options, *part.command])
+
+    launches = [check("launches", name) for name in jobs.DIAGONAL]
+    launches += [check("shaped_launches"), check("features", *WATCHED_FEATURES)]
+    kinds = [
+        *([check(name)] for name in ("versions", "hybrid_now", "dbdp2", "training", "gradients", "other_launches")),
+        [check("cpu_parity", name, dtype) for name in reversed(SMALL) for dtype in DTYPES],
+        [
+            check("features", *names[first : first + FEATURES_AT_ONCE])
+            for first in range(0, len(names), FEATURES_AT_ONCE)
+        ],
+        [watched(part, tool) for part in launches for tool in SANITIZERS] if real else launches,
     ]
-    return [
-        Part("versions", check("versions")),
-        *(Part(f"parity, {name}, {dtype}", check("cpu_parity", name, dtype)) for name in SMALL for dtype in DTYPES),
-        Part("gradients", check("gradients")),
-        *(watched if device == "cuda" else [Part("launches, with no sanitizer", check("launches", DIAGONAL[0]))]),
-        Part("training", check("training")),
-    ]
+    return [part for kind in kinds for part in (kind if real else kind[:1])]
+
+
+def _timings(device: str, frameworks: Sequence[str], folder: Path) -> Iterator[tuple[Part, int]]:
+    """Each with the time by which it has to end. The later ones run in the shapes that have won."""
+    real, files = device == "cuda", (folder / f"{index}.h5" for index in itertools.count())
+    for name in (*PAPER, jobs.MEAN_FIELD) if real else [jobs.TOY.name]:
+        out = next(files)
+        yield Part(f"shapes, {name}", _module("bench.device.shapes", device, name, out), out, not real), TUNING_END
+    for where in dict.fromkeys(["cpu", device]):
+        out, problem = next(files), "lq" if real else "consumption"
+        command = _module("bench", "accuracy", f"--device={where}", f"--problem={problem}", "--seeds=1", f"--out={out}")
+        yield Part(f"the default command on {where}", command, out), COMMANDS_END
+    out = next(files)
+    yield Part("a population's step", _module("bench.device.checks", "mean_field_steps", device, out), out), END
+    sizes = [f"--batch={batch}" for batch in jobs.BATCHES] if real else ["--batch=16", "--case=consumption-mlp"]
+    out, rivals = next(files), [f"--rival={name}" for name in frameworks]
+    command = _module(
+        "bench", "steps", f"--device={device}", "--turns=3", "--no-memory", *sizes, *rivals, f"--out={out}"
+    )
+    yield Part("steps", command, out), END
+
+
+def _save(out: Path, device: str, rows: list[Row], parts: list[Part]) -> None:
+    """A group for each part that has written tables."""
+    report.save(out, {"parts": rows}, device=device, split_method=splitting.METHOD)
+    with h5py.File(out, "a") as target:
+        for part in parts:
+            with suppress(OSError), h5py.File(part.out) as source:  # it may have been stopped before or while writing
+                source.copy("/", target, part.name)
+
+
+def _show(out: Path, table: str, method: str = "") -> None:
+    rows: list[Row] = []
+    with h5py.File(out) as file:
+        for group in (part[table] for part in file.values() if table in part):
+            columns = [(column.asstr() if column.dtype == object else column)[()].tolist() for column in group.values()]
+            rows += (dict(zip(group, values, strict=True)) for values in zip(*columns, strict=True))
+    if rows:
+        report.show(table.capitalize(), rows, method=method)
 
 
 def run(device: str, frameworks: Sequence[str], sanitizer: str, out: Path) -> bool:
     """Whether every part passed."""
-    started = time.monotonic()
+    started, pace = time.monotonic(), 1 if device == "cuda" else REHEARSAL_PACE
 
-    def left(seconds: float) -> float:
-        return max(started + seconds - time.monotonic(), 0.0)
+    def until(end: int, part: Part) -> Row:
+        return run_part(part, max(started + end * pace - time.monotonic(), 0.0))
 
-    with ThreadPoolExecutor(2 * core_count()) as pool:
-        rows = list(pool.map(lambda part: run_part(part, left(CHECK_SECONDS)), _checks(device, sanitizer)))
-    report.save(out, {"parts": rows}, device=device)
+    with ThreadPoolExecutor(2 * core_count() if device == "cuda" else 1) as pool:
+        rows, done = list(pool.map(partial(until, CHECKS_END), _checks(device, sanitizer))), list[Part]()
+    _save(out, device, rows, done)
     with tempfile.TemporaryDirectory() as folder:
-        timings = Path(folder, "steps.h5")
-        options = [*(f"--batch={batch}" for batch in BATCHES[device]), *(f"--rival={name}" for name in frameworks)]
-        command = [sys.executable, "-m", "bench", "steps", f"--device={device}", "--turns=3", "--no-memory", *options]
-        rows.append(run_part(Part("timings", [*command, f"--out={timings}"]), left(TOTAL_SECONDS)))
-        report.save(out, {"parts": rows}, device=device)
-        if timings.exists():
-            with h5py.File(timings) as source, h5py.File(out, "a") as target:
-                source.copy("steps", target)
-                target["steps"].attrs.update(source.attrs)
+        for part, end in _timings(device, frameworks, Path(folder)):
+            rows.append(until(end, part))
+            done.append(part)
+            _save(out, device, rows, done)
+    _show(out, "shapes", "Faster is against the usual shape, the first of each case, in the same turns.")
+    _show(out, "split", splitting.METHOD)
     report.show(f"Checks and timings on {device}", rows, ["part", "status", "seconds"])
     return all(row["status"] == "passed" for row in rows)
+
+
+@click.command("gpu-kernels")
+@click.option("--card", type=click.Choice(list(jobs.CARDS)), help="Compile for this card, not this machine's own.")
+def kernels_command(card: str | None) -> None:
+    """Compile the kernels of `gpu` into the cache."""
+    if card is None:
+        choose_device("cuda")
+    jobs.compile_ahead(
+        jobs.CARDS[card] if card else importlib.import_module("sddenet.engine.cuda.card").current_limits()
+    )

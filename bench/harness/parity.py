@@ -10,10 +10,13 @@ from sddenet.support.checks import Array
 
 # Rounding builds up over hundreds of steps, and in float32 it moves a few units across a ReLU's kink.
 TOLERANCE = {"float32": 2e-3, "float64": 1e-9}
+ON_A_CARD = {"float32": 2e-4, "float64": 1e-9}  # against the CPU, where an H100 was within 8e-5
 Outcome = tuple[float, dict[str, Array]]
 
 
-def require_same(what: str, actual: Outcome, expected: Outcome, dtype: str) -> float:
+def require_same(
+    what: str, actual: Outcome, expected: Outcome, dtype: str, bounds: dict[str, float] = TOLERANCE
+) -> float:
     """The worst relative error, over the loss and each tensor's gradient. A NaN or a zero gradient fails."""
     pairs: dict[str, tuple[Any, Any]] = {
         "loss": (actual[0], expected[0]),
@@ -25,6 +28,6 @@ def require_same(what: str, actual: Outcome, expected: Outcome, dtype: str) -> f
             for name, (a, b) in pairs.items()
         }
     for name, error in errors.items():
-        if not error <= TOLERANCE[dtype]:
-            raise AssertionError(f"{what}: the relative error of {name} is {error:.1e}, above {TOLERANCE[dtype]:g}.")
+        if not error <= bounds[dtype]:
+            raise AssertionError(f"{what}: the relative error of {name} is {error:.1e}, above {bounds[dtype]:g}.")
     return float(max(errors.values()))

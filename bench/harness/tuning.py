@@ -22,15 +22,15 @@ def seconds_per_step(rival: Runnable, steps: int) -> float:
     return (time.perf_counter() - started) / steps
 
 
-def _winner(rivals: Sequence[Runnable]) -> int:
+def best_times(rivals: Sequence[Runnable]) -> list[float]:
     """They take turns, and each is judged by its best."""
     for rival in rivals:
-        rival.run(1)
+        rival.run(2)
     best = [seconds_per_step(rival, 1) for rival in rivals]
     for _ in range(ROUNDS):
         for index, rival in enumerate(rivals):
             best[index] = min(best[index], seconds_per_step(rival, math.ceil(TURN / best[index])))
-    return best.index(min(best))
+    return best
 
 
 def fastest(build: Callable[..., Runnable], options: Mapping[str, Sequence[Any]]) -> Choices:
@@ -40,7 +40,8 @@ def fastest(build: Callable[..., Runnable], options: Mapping[str, Sequence[Any]]
     for name, values in options.items():
         if len(values) > 1:
             rivals = [leader or build(**choices), *(build(**choices | {name: value}) for value in values[1:])]
-            winner = _winner(rivals)
+            times = best_times(rivals)
+            winner = times.index(min(times))
             leader, choices[name] = rivals[winner], values[winner]
     return choices
 

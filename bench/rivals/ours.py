@@ -32,11 +32,11 @@ def engine_gradient(case: Case, model: Model, policy: Policy, history: Array, no
 class Ours(Rival):
     def __init__(self, case: Case) -> None:
         super().__init__(case)
-        if case.device == "cuda":  # the last case's tape would stay in this process's pool
+        self.device, self.iteration = choose_device(case.device, case.threads), 0
+        if case.device == "cuda" and not self.device.simulated:  # the last case's tape would stay in the pool
             gc.collect()
             importlib.import_module("cupy").get_default_memory_pool().free_all_blocks()
         self.model, policy = case.build()
-        self.device, self.iteration = choose_device(case.device, case.threads), 0
         self.stepper = Stepper(
             self.model,
             Sampler(self.model, 0, "train", case.dtype, traced=True),

@@ -82,24 +82,11 @@ def join(modules: list[str]) -> str:
     return re.sub(r'(?m)^(?:declare [^@]*)?(@"[^"]+").*$', first_only, text)
 
 
-def assemble(
-    pieces: list[str], signature: str, tiling: Tiling, plan: Sequence[int], blocks: int, capability: tuple[int, int]
-) -> Assembled:
-    """A cubin of which a processor can hold `blocks`. Unlike PTX, it loads on a driver older than the compiler."""
+def _linked(ptx: str, capability: tuple[int, int]) -> Assembled:
     from cuda.bindings import nvjitlink
-    from numba.cuda.cudadrv import nvvm
-    from numba.cuda.descriptor import cuda_target
 
-    from .launch import ENTRY, add_entry, add_instructions, add_tiling
+    from .launch import ENTRY
 
-    entry, shaped, instructions = map(cuda_target.target_context.create_module, ("entry", "tiling", "instructions"))
-    kernel = add_entry(entry, tiling, signature, plan)
-    nvvm.set_cuda_kernel(kernel)
-    nvvm.set_launch_bounds(kernel, (tiling.threads, blocks))
-    add_tiling(shaped, tiling, signature)
-    add_instructions(instructions, tiling)
-    whole = join([str(entry), str(shaped), str(instructions), *pieces])
-    ptx = nvvm.compile_ir(whole, arch="compute_{}{}".format(*capability)).decode().rstrip("\0")
     linker = nvjitlink.create(2, ["-arch=sm_{}{}".format(*capability), "-verbose"])
     try:
         nvjitlink.add_data(linker, nvjitlink.InputType.PTX, ptx.encode(), len(ptx.encode()), ENTRY)
@@ -112,6 +99,33 @@ def assemble(
     return Assembled(
         ptx, bytes(cubin), [int(count) for count in re.findall(r"(\d+) bytes (?:spill|stack)", log.decode())]
     )
+
+
+def assemble(
+    pieces: list[str], signature: str, tiling: Tiling, plan: Sequence[int], blocks: int, capability: tuple[int, int]
+) -> Assembled:
+    """A cubin of which a processor can hold up to `blocks`. Unlike PTX, it loads on a driver older than the compiler.
+
+    Fewer blocks on a processor leave each more registers, which is better than spilling them.
+    """
+    from numba.cuda.cudadrv import nvvm
+    from numba.cuda.descriptor import cuda_target
+
+    from .launch import add_entry, add_instructions, add_tiling
+
+    entry, shaped, instructions = map(cuda_target.target_context.create_module, ("entry", "tiling", "instructions"))
+    kernel = add_entry(entry, tiling, signature, plan)
+    nvvm.set_cuda_kernel(kernel)
+    nvvm.set_launch_bounds(kernel, (tiling.threads, blocks))
+    add_tiling(shaped, tiling, signature)
+    add_instructions(instructions, tiling)
+    whole = join([str(entry), str(shaped), str(instructions), *pieces])
+    ptx = nvvm.compile_ir(whole, arch="compute_{}{}".format(*capability)).decode().rstrip("\0")
+    for resident in range(blocks, 0, -1):
+        built = _linked(re.sub(r"\.minnctapersm \d+", f".minnctapersm {resident}", ptx), capability)
+        if not any(built.spills[1:]):
+            break
+    return built
 
 
 def _simulated_thread(function: Callable[..., Any], arguments: tuple[Any, ...], shared: list[Any]) -> None:

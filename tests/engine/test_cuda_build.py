@@ -14,7 +14,7 @@ from cuda_cases import CASES, many_mismatch, mismatch, product_mismatch, sensiti
 import sddenet as sd
 from sddenet.engine import device, new_engine
 from sddenet.engine.cpu import CpuEngine
-from sddenet.engine.cuda import engine, tuning
+from sddenet.engine.cuda import building, engine, tuning
 from sddenet.engine.cuda.blocks import Limits, choose_block
 from sddenet.engine.plan import make_plan
 from sddenet.engine.workload import Workload
@@ -79,6 +79,26 @@ def test_the_furthest_candidates_of_tuning_assemble():
 @pytest.mark.slow
 def test_the_compiled_build_of_a_cluster_that_holds_its_weights_matches_the_cpu():
     assert offline("emulate", "lstm", "float32", 8, 5, "[8, 32, 2, true, true]") < 2e-6
+
+
+@needs_compiler
+@pytest.mark.slow
+def test_each_kind_of_kernel_assembles_from_the_oldest_card_to_the_newest():
+    reports = offline("features", "75,120,100", "population", "resampled", "family:sensitivities")
+    assert {name.split(", ")[1] for name in reports} >= {"rollout", "means", "gradient", "product", "history", "noise"}
+    for name, report in reports.items():
+        assert report["cubin"] == b"\x7fELF".hex() and report["atomics"] == report["unplaced"] == 0, name
+
+
+@needs_compiler
+@pytest.mark.slow
+def test_other_processes_compile_into_the_cache(tmp_path, monkeypatch):
+    monkeypatch.setenv("SDDENET_CACHE", str(tmp_path))
+    monkeypatch.delenv("NUMBA_ENABLE_CUDASIM", raising=False)
+    monkeypatch.setattr(building, "assemble", lambda *arguments: pytest.fail("it was left to this process"))
+    kernels = [building.product_kernel("float32", H100), building.means_kernel("float32", H100)]
+    building.build_side_by_side(kernels, H100.capability, 2)
+    assert [building.cubin(kernel, H100.capability)[:4] for kernel in kernels] == [b"\x7fELF"] * 2
 
 
 @pytest.mark.parametrize("name", sd.problems.BUILT_IN)

@@ -110,15 +110,10 @@ def _lowered(piece: Piece, element: str) -> list[str]:
 
 
 def assemble(kernel: Kernel, capability: tuple[int, int]) -> Any:
-    """Fewer blocks on a processor leave each more registers, which is better than spilling them."""
     from sddenet.kernels.compiler import nvidia
 
     modules = [module for piece in kernel.pieces for module in _lowered(piece, kernel.tiling.element)]
-    for resident in range(kernel.resident, 0, -1):
-        built = nvidia.assemble(modules, kernel.pieces[0].signature, kernel.tiling, kernel.plan, resident, capability)
-        if not any(built.spills[1:]):
-            break
-    return built
+    return nvidia.assemble(modules, kernel.pieces[0].signature, kernel.tiling, kernel.plan, kernel.resident, capability)
 
 
 def cubin(kernel: Kernel, capability: tuple[int, int]) -> bytes:
