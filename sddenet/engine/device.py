@@ -32,6 +32,11 @@ class Device(NamedTuple):
     def host(self) -> Device:
         return Device("cpu", f"the CPU, with {self.threads} thread{'s' * (self.threads > 1)}", self.threads)
 
+    @property
+    def for_scoring(self) -> Device:
+        """For a run's side jobs, which are too large for the simulator."""
+        return self.host if self.simulated else self
+
 
 def core_count(sharers: int = 1) -> int:
     """The cores of this process, as one of `sharers` in a machine or a container."""
