@@ -21,6 +21,7 @@ ROOT = Path(__file__).parents[1]
         ("docs/populations.md", "banks.h5"),
         ("docs/methods.md", "steering.png"),
         ("docs/data.md", "returns.h5"),
+        ("docs/networks.md", "huddle.h5"),
         ("docs/operators.md", "tracking.h5"),
     ],
 )
