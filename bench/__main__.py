@@ -135,6 +135,7 @@ main.add_command(operators.operator_steps_command)
 main.add_command(networks.networks_command)
 main.add_command(wall_command)
 main.add_command(neon.neon_command)
+main.add_command(gpu.kernels_command)
 
 
 @main.command("pde-steps")

@@ -57,7 +57,14 @@ class Descent:
         self.model, self.settings, self.context, self.schedule = model, settings, context, settings.schedule
         self.given, self.smoother = start, Smoother(model)
         self.workshop = Workshop(
-            model, settings, context.device.host, context.poll, self.smoother, Softness(), "search"
+            model,
+            settings,
+            context.device.host,
+            context.poll,
+            self.smoother,
+            Softness(),
+            "search",
+            context.device.for_scoring,
         )
         self._validations: dict[str, Validation] = {}
 

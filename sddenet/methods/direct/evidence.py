@@ -1,7 +1,4 @@
-"""What is measured once training ends: the test on fresh paths, and sample paths.
-
-It runs on the CPU, in less time than a GPU's kernels for it would take to compile.
-"""
+"""What is measured once training ends: the test on fresh paths, and sample paths."""
 
 from __future__ import annotations
 
@@ -62,7 +59,7 @@ def _curve_reference(descent: Descent, solution: Rule) -> float | None:
     model, curve = descent.model, descent.validation.curve
     own = descent.settings.preset is None
     sampler = Sampler(model, descent.settings.seed, "validation", "float64", paired=own, even=own)
-    scorer = Scorer(model, sampler, curve.paths, curve.device.host, curve.risk, poll=curve.poll)
+    scorer = Scorer(model, sampler, curve.paths, curve.device.for_scoring, curve.risk, poll=curve.poll)
     with contextlib.suppress(DivergenceError):
         return model.sign * float(scorer.losses(scorer.scores(solution)).mean())
     return None
@@ -86,7 +83,7 @@ def add_evidence(result: Result, descent: Descent, model: Model) -> tuple[Scorer
     settings, context, policy = descent.settings, descent.context, for_length(model, as_policy(model, result.policy))
     sampler = Sampler(model, settings.seed, "test", "float64", paired=model.population > 1)
     paths, solution = settings.test_paths or default_paths(model), model.solution
-    exact = Scorer(model, sampler, paths, context.device.host, settings.risk, context.ranks, context.poll)
+    exact = Scorer(model, sampler, paths, context.device.for_scoring, settings.risk, context.ranks, context.poll)
     constant = constant_policy(model, descent.state.constant)
     policies = [policy, constant, *([] if solution is None else [solution])]
     scorer, control = _cheapened(exact, policies, constant, descent)

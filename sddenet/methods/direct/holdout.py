@@ -122,7 +122,7 @@ class Holdout:
     def _scorer(self, model: Model, purpose: str, dtype: str, paths: int) -> Scorer:
         settings, context = self.stages.settings, self.stages.context
         sampler = Sampler(model, settings.seed, f"held-out {purpose}", dtype)
-        return Scorer(model, sampler, paths, context.device.host, settings.risk, context.ranks, context.poll)
+        return Scorer(model, sampler, paths, context.device.for_scoring, settings.risk, context.ranks, context.poll)
 
     def _losses(self, policy: Policy) -> Array:
         descent = self.stages.descent

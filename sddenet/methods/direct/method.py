@@ -8,6 +8,7 @@ from functools import partial
 from typing import Any
 
 from sddenet.engine.device import Device
+from sddenet.engine.workload import Workload
 from sddenet.evaluation.scoring import cover
 from sddenet.methods.method import Context, Method, Progress, with_saved
 from sddenet.methods.runner import run
@@ -25,7 +26,7 @@ from .descent import Descent
 from .evidence import add_evidence
 from .halving import with_half_step
 from .revival import dead_outputs
-from .settings import ASKED, require_room, resolve
+from .settings import ASKED, require_room, resolve, workload
 from .smoothing import Smoother
 from .stages import Stages
 from .starts import name_of, network_of, read_start
@@ -60,6 +61,9 @@ class GlobalMethod(Method[Result]):
         self.settings |= {"method": "global", "half_step": bool(half_step or had_half_step)}
         if named := name_of(start) or (saved and saved.settings.get("start")):
             self.settings["start"] = named
+
+    def job(self) -> Workload | None:
+        return workload(self.problem, self.first, self.resolved)
 
     def describe(self, device: Device) -> dict[str, Any]:
         require_room(self.problem, self.first, self.resolved, device)

@@ -12,8 +12,6 @@ from typing import NamedTuple
 import numpy as np
 
 from sddenet.engine.base import Scores
-from sddenet.engine.cpu import CpuEngine
-from sddenet.engine.plan import make_plan
 from sddenet.methods.calibration import initialise_scaling
 from sddenet.methods.stepper import Stepper
 from sddenet.model.variants import variant
@@ -77,9 +75,7 @@ class Scouts:
             new_policy(self.model, MLP((), 0.0), False, workshop.rng(), knowing=False), outputs=outputs
         )
         self.blank = replace(self.blank, clock=0 * self.blank.clock)
-        self.engine = CpuEngine(
-            make_plan(self.model, self.blank, "float64"), workshop.device, CANDIDATES * PATHS, False
-        )
+        self.engine = workshop.engine_for_many(self.model, self.blank, "float64", CANDIDATES * PATHS)
         self.engine.poll, self._compared = workshop.poll, workshop.sampler("comparing", "float64")
 
     def _weights(self, feedback: float, curve: float, push: float) -> Array:

@@ -7,6 +7,7 @@ from dataclasses import asdict, dataclass
 from typing import Any
 
 from sddenet.engine.device import Device, dtype_name
+from sddenet.engine.workload import Workload
 from sddenet.evaluation.scoring import TEST_PATHS
 from sddenet.kernels.targets.cpu.simd import host_simd
 from sddenet.model.family import Family
@@ -21,6 +22,7 @@ from sddenet.support import checks, limits
 from . import presets
 
 BATCH, FAMILY = 128, 4  # the latter times as many paths where parameters are known
+USUAL_ITERATIONS = 2000  # of a run whose length is automatic
 ASKED = ("iterations", "batch_size", "seed", "dtype", "risk", "learning_rate", "optimiser", "preset", "test_paths")
 
 
@@ -90,6 +92,22 @@ def resolve(problem: Problem, policy: Any, asked: dict[str, Any]) -> tuple[Netwo
     return start, settings, stored
 
 
+def workload(problem: Problem, start: Network | Policy, settings: Settings) -> Workload | None:
+    """Of training, at least, from the sizes alone. None if they are wrong, as Model will say."""
+    sizes = [getattr(problem, name, None) for name in ("steps", "state_dim", "control_dim")]
+    largest = limits.STEPS, limits.DIMENSION, limits.DIMENSION
+    if not all(isinstance(size, int) and 0 < size <= most for size, most in zip(sizes, largest, strict=True)):
+        return None
+    steps, n, m = (int(size or 0) for size in sizes)
+    network, rows, weights = start if isinstance(start, Network) else start.network, 4 * (n + m), 0
+    if network.hidden:
+        cell = network.cell(2, 0)
+        rows += cell.carry + cell.hidden + cell.extra + sum(matrix.rows for matrix in cell.matrices)
+        weights = sum(matrix.rows * matrix.cols for matrix in cell.matrices)
+    passes = (settings.schedule.iterations or USUAL_ITERATIONS) * (1 if settings.dtype == "float32" else 2)
+    return Workload(steps, weights, rows, settings.batch_size, passes)
+
+
 def require_room(problem: Problem, start: Network | Policy, settings: Settings, device: Device) -> None:
     """Refuse a run whose sizes alone rule it out, before anything is traced or compiled.
 
@@ -97,16 +115,9 @@ def require_room(problem: Problem, start: Network | Policy, settings: Settings, 
     """
     paths = settings.test_paths or TEST_PATHS
     limits.require_memory(limits.SCORE_BYTES * paths, f"A test on {paths:,} paths", "Use fewer test paths.")
-    sizes = [getattr(problem, name, None) for name in ("steps", "state_dim", "control_dim")]
-    largest = limits.STEPS, limits.DIMENSION, limits.DIMENSION
-    if not all(isinstance(size, int) and 0 < size <= most for size, most in zip(sizes, largest, strict=True)):
-        return  # Model says what is wrong with these
-    steps, n, m = (int(size or 0) for size in sizes)
-    network, rows, weights = start if isinstance(start, Network) else start.network, 4 * (n + m), 0
-    if network.hidden:
-        cell = network.cell(2, 0)
-        rows += cell.carry + cell.hidden + cell.extra + sum(matrix.rows for matrix in cell.matrices)
-        weights = sum(matrix.rows * matrix.cols for matrix in cell.matrices)
+    if (job := workload(problem, start, settings)) is None:
+        return
+    steps, weights, rows = job[:3]
     tile, batch_bytes = host_simd().tile, settings.batch_size * (4 if settings.dtype == "float32" else 8)
     tiles = min(device.threads, math.ceil(batch_bytes / tile)) if device.kind == "cpu" else 1
     limits.require_memory(

@@ -7,8 +7,6 @@ from __future__ import annotations
 
 import numpy as np
 
-from sddenet.engine.cpu import CpuEngine
-from sddenet.engine.plan import make_plan
 from sddenet.optimisers.evolution import evolved
 from sddenet.policies.policy import Policy
 from sddenet.support.checks import Array
@@ -40,7 +38,7 @@ def trimmed(workshop: Workshop, policy: Policy, dtype: str) -> Policy:
         return policy
     directions, start = _directions(policy), policy.flat_weights()
     paths = int(np.clip(PATH_STEPS // model.steps // FEWEST_PATHS * FEWEST_PATHS, FEWEST_PATHS, MOST_PATHS))
-    engine = CpuEngine(make_plan(model, policy, dtype), workshop.device, CANDIDATES * paths, False)
+    engine = workshop.engine_for_many(model, policy, dtype, CANDIDATES * paths)
     engine.poll, sampler = workshop.poll, workshop.sampler("trimming", dtype, even=True)
 
     def losses_of(candidates: Array, generation: int) -> Array:

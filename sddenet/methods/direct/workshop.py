@@ -1,4 +1,4 @@
-"""Short descents and comparisons, of which a search is made. Like the pilots, they run on the CPU."""
+"""Short descents and comparisons, of which a search is made. Like the pilots, the descents run on the CPU."""
 
 from __future__ import annotations
 
@@ -10,6 +10,8 @@ from typing import Any
 
 import numpy as np
 
+from sddenet.engine import new_engine
+from sddenet.engine.base import Engine
 from sddenet.engine.device import Device
 from sddenet.evaluation.intervals import mean_and_error
 from sddenet.evaluation.scorer import Scorer
@@ -30,6 +32,7 @@ from .smoothing import Smoother, Softness
 
 COMPARED_PATHS = 2048
 LEG_BATCH = 128
+GENERATIONS = 50  # that one engine runs, roughly
 ATTEMPTS, CAUTION = 3, 4.0
 
 
@@ -44,6 +47,7 @@ class Workshop:
     smoother: Smoother
     softness: Softness
     name: str
+    card: Device | None = None  # for many candidates at once, if they are enough work
 
     @cached_property
     def pilot(self) -> Pilot:
@@ -53,6 +57,10 @@ class Workshop:
     def _scorer(self) -> Scorer:
         sampler = Sampler(self.model, self.settings.seed, "validation", "float64", paired=True, even=True)
         return Scorer(self.model, sampler, COMPARED_PATHS, self.device, self.settings.risk, poll=self.poll)
+
+    def engine_for_many(self, model: Model, policy: Policy, dtype: str, paths: int) -> Engine:
+        """For `scores_of_many`, on so many paths in all in each generation."""
+        return new_engine(model, policy, self.card or self.device, dtype, paths, launches=GENERATIONS)
 
     def until(self, steps: int) -> Workshop:
         return replace(self, model=shortened(self.model.original, steps), name=f"{self.name}, {steps} steps")
