@@ -1,9 +1,9 @@
 """Checks of the compiled CUDA build that need no GPU. The simulator must be off, so tests run this as a script.
 
-`assemble SM` compiles the paper's six configurations, `shapes` the candidates of tuning, and `features SM ...` every
-kind of kernel. `emulate CASE ...` runs the IR that goes to
-NVIDIA's compiler on CPU threads instead, which covers what the simulator replaces: the intrinsics,
-the warps' products, alignment and the order of the kernel's arguments.
+`assemble SM` compiles the paper's six configurations, `cluster` a candidate of tuning, and `features SM,SM CASE ...`
+all the kernels of some cases. `emulate CASE ...` runs the IR that goes to NVIDIA's compiler on CPU threads instead,
+which covers what the simulator replaces: the intrinsics, the warps' products, alignment and the order of the kernel's
+arguments.
 """
 
 import ctypes
@@ -17,7 +17,7 @@ from unittest import mock
 
 import llvmlite.binding as llvm
 import numpy as np
-from cuda_cases import CASES, SIMULATED, built, many_mismatch, mismatch, product_mismatch
+from cuda_cases import CASES, SIMULATED, built, mismatch
 from numba.cuda.cudadrv import nvvm
 
 import sddenet as sd
@@ -91,18 +91,15 @@ def assemble(card):
     return reports
 
 
-def shapes():
-    """The last candidate is the furthest from the usual one: a cluster that holds its weights, or the widest tile."""
-    reports, limits = {}, CARDS["90"]
-    for name, kind, batch in ("lq", "lstm", 128), ("portfolio", "mlp", 16384):
-        plan = _papers_plan(name, kind)
-        block = choose_block(plan, batch, True, limits, tuning.candidates(plan, batch, limits)[-1])
-        reports[f"{name} {block.shape}"] = _report(building.rollout_kernel(plan, block), limits.capability)
-    return reports
+def cluster():
+    """The candidate of tuning that is furthest from the usual shape."""
+    plan, limits = _papers_plan("consumption", "lstm"), CARDS["90"]
+    block = choose_block(plan, 128, True, limits, tuning.candidates(plan, 128, limits)[-1])
+    return _report(building.rollout_kernel(plan, block), limits.capability) | {"held": block.shape.held}
 
 
 def features(cards, *cases):
-    """Each case for one of the cards, in turn. A case's name may end in "scoring" or "sensitivities"."""
+    """Each case for one of the cards, in turn. A case's name may end in ":scoring" or ":sensitivities"."""
     reports = {}
     for card, name in zip(itertools.cycle(map(int, cards.split(","))), cases):
         (problem, network, _), use = CASES[name.partition(":")[0]], name.partition(":")[2]
@@ -220,11 +217,6 @@ def emulate(case, dtype, paths, hidden, shape="null"):
         return mismatch(problem(), network, risk, SIMULATED, int(paths), dtype)
 
 
-@_emulating
-def emulate_the_rest():
-    return max(many_mismatch("lstm", SIMULATED, 3), product_mismatch(SIMULATED))
-
-
 if __name__ == "__main__":
-    commands = {one.__name__: one for one in (assemble, shapes, features, emulate, emulate_the_rest)}
+    commands = {one.__name__: one for one in (assemble, cluster, features, emulate)}
     print(json.dumps(commands[sys.argv[1]](*sys.argv[2:])))

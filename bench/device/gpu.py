@@ -28,7 +28,7 @@ from sddenet.engine.device import DTYPES, choose_device, core_count
 from . import jobs, splitting
 
 # When each stage has to be over, in seconds. The checks run side by side, and the rest alone.
-CHECKS_END, TUNING_END, COMMANDS_END, END = 130, 220, 270, 465
+CHECKS_END, TUNING_END, COMMANDS_END, STEPS_END, END = 120, 200, 240, 435, 470
 REHEARSAL_PACE = 4  # times those, as a rehearsal compiles as it goes
 SANITIZERS = ("memcheck", "racecheck", "initcheck")
 WATCHED_FEATURES = "population", "resampled", "fourier"
@@ -109,14 +109,14 @@ def _timings(device: str, frameworks: Sequence[str], folder: Path) -> Iterator[t
         out, problem = next(files), "lq" if real else "consumption"
         command = _module("bench", "accuracy", f"--device={where}", f"--problem={problem}", "--seeds=1", f"--out={out}")
         yield Part(f"the default command on {where}", command, out), COMMANDS_END
-    out = next(files)
-    yield Part("a population's step", _module("bench.device.checks", "mean_field_steps", device, out), out), END
     sizes = [f"--batch={batch}" for batch in jobs.BATCHES] if real else ["--batch=16", "--case=consumption-mlp"]
     out, rivals = next(files), [f"--rival={name}" for name in frameworks]
     command = _module(
         "bench", "steps", f"--device={device}", "--turns=3", "--no-memory", *sizes, *rivals, f"--out={out}"
     )
-    yield Part("steps", command, out), END
+    yield Part("steps", command, out), STEPS_END
+    out = next(files)
+    yield Part("a population's step", _module("bench.device.checks", "mean_field_steps", device, out), out), END
 
 
 def _save(out: Path, device: str, rows: list[Row], parts: list[Part]) -> None:

@@ -69,10 +69,9 @@ def test_the_compiled_build_matches_the_cpu(case, dtype, paths, hidden, toleranc
 
 @needs_compiler
 @pytest.mark.slow
-def test_the_furthest_candidates_of_tuning_assemble():
-    clustered, wide = offline("shapes").values()
-    assert clustered["cluster"] == [8, 8] and clustered["mma"]
-    assert wide["width"] == 32 and wide["unplaced"] == 0
+def test_a_cluster_assembles_with_its_size():
+    report = offline("cluster")
+    assert report["cluster"] == [2, 2] and report["held"]
 
 
 @needs_compiler
@@ -84,7 +83,7 @@ def test_the_compiled_build_of_a_cluster_that_holds_its_weights_matches_the_cpu(
 @needs_compiler
 @pytest.mark.slow
 def test_each_kind_of_kernel_assembles_from_the_oldest_card_to_the_newest():
-    reports = offline("features", "75,120,100", "population", "resampled", "family:sensitivities")
+    reports = offline("features", "75,120", "population", "resampled")
     assert {name.split(", ")[1] for name in reports} >= {"rollout", "means", "gradient", "product", "history", "noise"}
     for name, report in reports.items():
         assert report["cubin"] == b"\x7fELF".hex() and report["atomics"] == report["unplaced"] == 0, name

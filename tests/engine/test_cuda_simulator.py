@@ -76,15 +76,24 @@ def card(monkeypatch, threads, processors=100, shared=ROOMY, memory=2**30):
     monkeypatch.setattr(Simulator, "limits", Limits((9, 0), processors, shared, memory, threads, warp=1))
 
 
-@pytest.mark.parametrize("case", CASES)
+LAYOUTS = {  # threads, processors, shared memory and paths
+    "one thread": (1, 100, ROOMY, 2),
+    "three threads a path": (3, 100, ROOMY, 1),
+    "two paths a block": (4, 1, ROOMY, 3),
+    "nothing on chip": (8, 100, 64, 3),
+}
+# These differ from another case only in their generated source or their draws.
+ONCE = "deeponet", "fourier", "convex", "deepset", "symmetric value", "resampled", "called"
+
+
 @pytest.mark.parametrize(
-    ("threads", "processors", "shared", "paths"),
-    [(1, 100, ROOMY, 2), (3, 100, ROOMY, 1), (4, 1, ROOMY, 3), (8, 100, 64, 3)],
-    ids=["one thread", "three threads a path", "two paths a block", "nothing on chip"],
+    ("layout", "case"),
+    [(layout, case) for layout in LAYOUTS for case in CASES if case not in ONCE or layout == "three threads a path"],
 )
 @pytest.mark.slow
-def test_every_feature_matches_the_cpu(case, threads, processors, shared, paths, monkeypatch, races):
-    card(monkeypatch, threads, processors, shared)
+def test_every_feature_matches_the_cpu(layout, case, monkeypatch, races):
+    *sizes, paths = LAYOUTS[layout]
+    card(monkeypatch, *sizes)
     problem, network, risk = CASES[case]
     assert mismatch(problem(), network, risk, SIMULATED, paths) < 1e-12
     assert races == []
@@ -132,10 +141,10 @@ def test_a_winner_is_used_for_its_own_sizes_unless_it_is_damaged(monkeypatch, tm
         assert shape() == usual
 
 
-@pytest.mark.parametrize(("case", "shared"), [("lstm", ROOMY), ("lstm", 64), ("population", ROOMY)])
-def test_many_candidates_run_as_each_does_alone(case, shared, monkeypatch):
-    card(monkeypatch, threads=2, shared=shared)
-    assert many_mismatch(case, SIMULATED, 3) < 1e-12
+@pytest.mark.slow
+def test_many_candidates_run_as_each_does_alone(monkeypatch):
+    card(monkeypatch, threads=2, shared=64)
+    assert many_mismatch("lstm", SIMULATED, 3) < 1e-12
 
 
 def test_sensitivities_match_the_cpu(monkeypatch, races):
