@@ -34,6 +34,7 @@ log = logging.getLogger("sddenet")
 COUNTERS = {"parameters": 0, "history": 2**28, "noise": 2**29}  # where each starts in a path's stream
 ROOM = 2**23  # of a recording: about half a second's tracing
 TRIAL_VALUES, FEWEST_PATHS, MOST_PATHS, COMPARED_PATHS = 2**16, 16, 2048, 128
+MOST_VALUES = 2**16  # in a path's draw, as a tile works on all of them at once
 TOLERANCE = 1e-12
 _known: WeakKeyDictionary[Sources, dict[Any, Program | None]] = WeakKeyDictionary()
 
@@ -153,7 +154,7 @@ def law_of_parameters(sources: Sources) -> Program | None:
 def law_of(sources: Sources, name: str, call: Call, shape: tuple[int, int]) -> Program | None:
     """Of `history` or `noise`. One that reads Random parameters draws them again, from the same counters."""
     by_path, family = sources.by_path(name, call, shape), sources.family
-    if by_path and not law_of_parameters(sources):
+    if math.prod(shape) > MOST_VALUES or (by_path and not law_of_parameters(sources)):
         return None
 
     def trace(tracing: _Tracing) -> Traced:

@@ -185,7 +185,7 @@ class _Sequence:
         if (law := self.law) is None:
             return self.called
         if drawer not in self._traced:
-            size, check = min(2 ** max(int(np.log2(drawer.values / law.size)), 1), drawer.paths), self.check
+            size, check = min(2 ** max(int(np.log2(drawer.values / law.size)), 4), drawer.paths), self.check
             (seed, purpose, _), shape, dtype = self.key, self.shape, self.dtype
 
             def traced(index: int) -> Any:
