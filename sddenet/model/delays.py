@@ -152,7 +152,7 @@ class Past:
         steps = _length(f"the window in {name}", window, self.h)
         held: list[Any] = []
         key = _identity(kernel, held), self.signal, steps, checks.choice("rule", rule, QUADRATURES)
-        if key not in self.kernels and _is_varied(_lifted(kernel(0.0))):
+        if key not in self.kernels and _is_varied(_lifted(kernel(np.float64(-self.h / 2)))):
             return self.weighted(self._varied_weights(kernel, steps, rule))
         if key not in self.kernels:
 

@@ -183,7 +183,7 @@ def test_evaluate_compares_two_runs_or_scores_the_known_solution():
 
 def test_gradcheck_and_problems():
     assert report("gradcheck", *TRACKING)["error"] < 1e-6
-    assert report("problems").keys() == {"lq", "consumption", "portfolio", "hjb", "allen-cahn", "merton"}
+    assert report("problems").keys() == set("lq consumption portfolio systemic-risk hjb allen-cahn merton".split())
     assert report("problems", "--problem=portfolio")["portfolio"]["parameters"]["sigma"] == 0.4
     assert "sigma=0.25" in invoke("problems", "--problem=portfolio", "--set=sigma=1/4").stdout
 

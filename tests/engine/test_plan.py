@@ -37,7 +37,7 @@ def test_no_target_changes_the_plan(plan):
 
     before = packed()
     CpuEngine(plan, Device("cpu", "", 1), 8, True).set_risk(1, 2.0, 3.0)
-    packing(plan, choose_block(plan, 8, True, Limits((9, 0), 2, 2**17, 2**30)).tiling)
+    packing(plan, choose_block(plan, 8, True, Limits((9, 0), 2, 2**17, 2**30)))
     assert packed() == before
     with pytest.raises(dataclasses.FrozenInstanceError):
         plan.sizes = None
