@@ -99,4 +99,5 @@ def with_rare_paths(equation: Equation, paths: Simulation, fitter: Fitter) -> Si
         return paths
     chosen = generator(fitter.seed, "rare").choice(len(far), len(paths.x), p=(1 / len(far) + far / far.sum()) / 2)
     by_path = {name: rows for name, rows in vars(many).items() if name != "t" and isinstance(rows, np.ndarray)}
-    return dataclasses.replace(many, **{name: rows[chosen] for name, rows in by_path.items()})
+    picked: dict[str, Any] = {name: rows[chosen] for name, rows in by_path.items()}
+    return dataclasses.replace(many, **picked)
