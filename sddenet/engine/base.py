@@ -107,6 +107,10 @@ class Engine:
         """a @ b, for matrices that are each contiguous or the transpose of one. It may be part of a `repeat`."""
         return a @ b
 
+    def squared_length(self, vector: Any) -> Any:
+        """It too may be part of a `repeat`."""
+        return vector @ vector
+
     def set_risk(self, kind: int, slope: float, level: float) -> Any:
         """Returns the level and its weights on the tilts, as an array to be changed in place."""
         self.risk, start = kind, self.plan.offsets.numbers

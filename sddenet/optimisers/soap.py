@@ -82,6 +82,7 @@ class Soap:
         self._gradient, self._unit, self._move = (xp.zeros_like(engine.weights) for _ in range(3))
         self._adam = Adam(xp, self._move, beta1=beta1, beta2=0.99, epsilon=max(damping, 1e-8), clip=True)
         self.xp, self.skipped, self._repeat = xp, self._adam.skipped, engine.repeat
+        self._squared_length = engine.squared_length
         self._least, self._most = (xp.zeros((), engine.dtype) for _ in range(2))  # of a move
         self._weights, self._gradients, self._units, self._moves, self._means = (
             list(engine.plan.policy.layout.split(flat).values())
@@ -125,7 +126,7 @@ class Soap:
     def _update_covariances(self) -> None:
         """Every gradient counts alike, and one that is not finite counts as zero."""
         xp, gradient = self.xp, self._gradient
-        unit = gradient / xp.sqrt(xp.square(gradient).sum())
+        unit = gradient / xp.sqrt(self._squared_length(gradient))
         self._unit[...] = xp.where(xp.isfinite(unit), unit, 0)
         for layer, matrix in zip(self._layers, self._units, strict=True):
             layer.observe(matrix)

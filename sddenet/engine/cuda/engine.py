@@ -116,6 +116,9 @@ class CudaEngine(Engine):
     def repeat(self, key: Any, work: Callable[[], None]) -> None:
         self._card.repeat(key, work)
 
+    def squared_length(self, vector: Any) -> Any:
+        return self.xp.square(vector).sum()
+
     def product(self, a: Any, b: Any) -> Any:
         kernel, out = self._kernels["product"], self.xp.empty((len(a), b.shape[1]), self.dtype)
         strides = [stride // self.dtype.itemsize for matrix in (a, b) for stride in matrix.strides]
