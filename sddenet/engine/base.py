@@ -31,7 +31,8 @@ class Scores(NamedTuple):
 
     @classmethod
     def joined(cls, parts: Iterable[Scores]) -> Scores:
-        return cls(*np.hstack([np.zeros((len(cls._fields), 0)), *parts]))
+        parts = list(parts) or [cls(*np.zeros((len(cls._fields), 0)))]
+        return parts[0] if len(parts) == 1 else cls(*map(np.concatenate, zip(*parts, strict=True)))
 
     @property
     def finite(self) -> Array:
@@ -164,11 +165,10 @@ class Engine:
             self.poll()
             draws = self.draws(sampler, first, min(chunk, paths.stop - first), iteration, batch)
             source = layout.GIVEN if draws.noise is not None else layout.EVEN if draws.even else layout.INDEPENDENT
+            stride = draws.history.size // len(draws.history) if len(draws.history) > 1 else 0
             job = layout.Job(
-                *draws.key, first=draws.first, count=draws.count, paired=draws.paired, source=source,
-                history_stride=draws.history[0].size if len(draws.history) > 1 else 0,
-                risk=self.risk, backward=backward, recording=recording,
-            )  # fmt: skip
+                *draws.key, draws.first, draws.count, draws.paired, stride, source, self.risk, backward, recording
+            )
             yield self._launch(job, draws, first == paths.start), draws
 
     def gradient(self, sampler: Sampler, paths: range, iteration: int = 0, batch: int = 0) -> Sums:
@@ -200,7 +200,7 @@ class Engine:
             first += draws.count
 
     def _scores(self, results: Any) -> Scores:
-        objective, violation = self.to_host(results[: layout.WEIGHT]).astype(float)
+        objective, violation = self.to_host(results[: layout.WEIGHT]).astype(float, copy=False)
         model = self.plan.model
         return Scores(objective, violation * (model.penalty * model.h), violation * model.h)
 

@@ -84,6 +84,7 @@ class CpuEngine(Engine):
         self.weights = plan.policy.flat_weights().astype(self.dtype)
         self._board = np.zeros(ORDER_START + ORDER.itemsize // 8, np.int64)
         self._order = self._board[ORDER_START:].view(ORDER)[0]
+        self._board_address, self._weights_address = self._board.ctypes.data, self.weights.ctypes.data
         self._buffers: dict[str, Array] = {}
         self._compile()
         for name, array in ("ints", self._ints), ("reals", self.reals):
@@ -156,20 +157,23 @@ class CpuEngine(Engine):
         self._reserve("scratch", working * self._scratch_size)
         self._saved = self._reserve("saved", slots * tape.saved_size).reshape(slots, -1, self.width)
         self._paths = self._reserve("paths", slots * self.plan.paths_size).reshape(slots, -1, self.width)
-        self._results = self._reserve("results", tiles * layout.RESULT_ROWS).reshape(tiles, -1, self.width)
+        results = self._reserve("results", tiles * layout.RESULT_ROWS)
+        self._tile_results = results.reshape(tiles, -1, self.width).swapaxes(0, 1)
+        self._row_results = np.empty(self._tile_results.shape)
+        self._results = self._row_results.reshape(layout.RESULT_ROWS, policies, -1)[..., :count]
 
     def _serve(self, post: int, helper: bool) -> None:
-        self._work(self._board.ctypes.data, post, helper, None, None, None)
+        self._work(self._board_address, post, helper, None, None, None)
 
     def _launch(self, job: layout.Job, draws: Draws, fresh: bool) -> Array:
-        weights = self.weights[None] if self._candidates is None else self._candidates
-        policies = len(weights)
-        needs = job.count, policies, bool(job.backward), bool(job.recording)
-        if needs != self._reserved:
-            self._prepare(*needs)
+        weights, policies = self._weights_address, 1
+        if self._candidates is not None:
+            weights, policies = self._candidates.ctypes.data, len(self._candidates)
+        if (needs := (job.count, policies, job.backward, job.recording)) != self._reserved:
+            self._prepare(job.count, policies, bool(job.backward), bool(job.recording))
             self._reserved = needs
         noise = 0 if draws.noise is None else draws.noise.ctypes.data
-        inputs = LaunchInputs(fresh and job.backward, draws.history.ctypes.data, noise, weights.ctypes.data, policies)
+        inputs = LaunchInputs(fresh and job.backward, draws.history.ctypes.data, noise, weights, policies)
         self._board[ORDER_START : ORDER_START + len(job) + len(inputs)] = job + inputs
         for i, helper in enumerate(self._helpers):
             if helper is None or helper.done():
@@ -183,14 +187,15 @@ class CpuEngine(Engine):
             while self._board[UNFINISHED]:
                 time.sleep(1e-5)
                 self._serve(0, False)
-        results = self._results.swapaxes(0, 1).reshape(layout.RESULT_ROWS, policies, -1)[..., : job.count]
-        results = results.reshape(layout.RESULT_ROWS, -1)
+        self._row_results[...] = self._tile_results
+        results = self._results.reshape(layout.RESULT_ROWS, -1)
         if job.backward:
-            self._totals = results.sum(axis=1, dtype=float) + (0.0 if fresh else self._totals)
+            totals = np.add.reduce(results, 1)
+            self._totals = totals if fresh else totals + self._totals
         return results
 
     def _sums(self) -> Sums:
-        return Sums(self._gradients.sum(axis=0), self._totals)
+        return Sums(np.add.reduce(self._gradients), self._totals)
 
     def _recorded_rows(self, count: int, rows: slice) -> Array:
         """These rows of every frame, as (path, frame, row)."""

@@ -12,23 +12,29 @@ from sddenet.kernels.targets.cpu.simd import host_simd, target_machine
 
 from . import cache
 
-_loaded: list[Any] = []  # machine code must outlive every address into it
 _loading = threading.Lock()
+
+
+@functools.cache
+def _loader() -> Any:
+    """One for all kernels, as making it takes ten times as long as loading one. It owns their machine code."""
+    return llvm.create_mcjit_compiler(llvm.parse_assembly(""), target_machine())
 
 
 @functools.cache
 def address(source: str, function: str, signature: str, element: str, width: int) -> int:
     name = cache.key(source, signature, element, width, host_simd(), cache.versions("numba", "llvmlite"))
+    symbol = f"sddenet_{name}"
 
     def build(namespace: dict[str, Any]) -> bytes:
         from sddenet.kernels.compiler.native import cpu_object
 
-        return cpu_object(namespace[function], signature, element, width, f"sddenet_{name}")
+        return cpu_object(namespace[function], signature, element, width, symbol)
 
     binary = cache.fetch(name, source, build)
     with _loading:
-        loader = llvm.create_mcjit_compiler(llvm.parse_assembly(""), target_machine())
-        loader.add_object_file(llvm.ObjectFileRef.from_data(binary))
-        loader.finalize_object()
-        _loaded.append(loader)
-        return int(loader.get_function_address(f"sddenet_{name}"))
+        loader = _loader()
+        if not loader.get_function_address(symbol):  # another thread may have asked for the same
+            loader.add_object_file(llvm.ObjectFileRef.from_data(binary))
+            loader.finalize_object()
+        return int(loader.get_function_address(symbol))

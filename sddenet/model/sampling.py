@@ -13,7 +13,7 @@ import struct
 from collections.abc import Callable
 from concurrent.futures import Executor, Future
 from contextlib import suppress
-from functools import partial
+from functools import lru_cache, partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -47,6 +47,7 @@ def generator(*key: Any) -> np.random.Generator:
     return np.random.Generator(np.random.SFC64(int.from_bytes(_digest(*key), "little")))
 
 
+@lru_cache(16, typed=True)  # thousands of iterations in a row ask for the same
 def _kernel_key(*key: Any) -> tuple[int, int]:
     return struct.unpack("<II8x", _digest(*key))
 
@@ -146,7 +147,10 @@ class _Blocks:
 
     def take(self, start: int, count: int, prefetch: Prefetch | None, spare: Executor | None, again: bool) -> Any:
         """`again` says that these draws may be asked for again, as a training batch's never are."""
-        blocks = range(start // self.size, (start + count - 1) // self.size + 1)
+        index, offset = divmod(start, self.size)
+        if offset + count <= self.size and not prefetch:
+            return self._block(index, spare, again)[offset : offset + count]
+        blocks = range(index, (start + count - 1) // self.size + 1)
         whole = (
             self._prefetched(blocks, prefetch) if prefetch else [self._block(index, spare, again) for index in blocks]
         )

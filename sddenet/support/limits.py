@@ -1,7 +1,5 @@
 """The largest requests that are accepted. docs/reliability.md lists them."""
 
-import psutil
-
 from . import cgroups
 
 STEPS = 100_000  # of the horizon, and of any lag or window
@@ -13,13 +11,15 @@ VALUES = 1_000_000  # held by one traced function
 PATHS = 2**30
 POPULATION = 2**20
 ITERATIONS = 10**9
-SMALL = 2**23  # bytes
+SMALL = 2**24  # bytes: a tenth of what the libraries take
 SCORE_BYTES = 160  # of memory for each path in an estimate
 
 
 def require_memory(needed: float, what: str, remedy: str) -> None:
     if needed < SMALL:  # asking takes a millisecond, and a run asks a hundred times
         return
+    import psutil  # here, as it is slow to import and most runs never ask
+
     available = min(psutil.virtual_memory().available, cgroups.free_memory())
     if needed > available:
         raise ValueError(

@@ -13,6 +13,7 @@ from types import SimpleNamespace
 from unittest import mock
 
 import numpy as np
+import psutil
 import pytest
 from processes import SDDENET, run
 
@@ -63,7 +64,7 @@ def contain(tmp_path, monkeypatch):
     monkeypatch.setattr(cgroups, "PROCESS", tmp_path)
     monkeypatch.setattr(os, "cpu_count", lambda: 64)
     monkeypatch.setattr(os, "sched_getaffinity", lambda pid: range(64), raising=False)
-    monkeypatch.setattr(limits.psutil, "virtual_memory", lambda: SimpleNamespace(available=500 * GB))
+    monkeypatch.setattr(psutil, "virtual_memory", lambda: SimpleNamespace(available=500 * GB))
     return enter
 
 
