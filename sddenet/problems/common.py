@@ -17,6 +17,8 @@ from sddenet.tracing.array import Traced
 from sddenet.tracing.parameters import on_samples
 from sddenet.tracing.terms import FOREVER, Term
 
+from .odes import integrated
+
 
 class OneDelay:
     """The `history_length` of a problem whose history spans its `delay`, unless an instance is given another."""
@@ -46,13 +48,10 @@ class Benchmark(Problem):
 
     def solve_backward(self, rate: Callable[[float, Array], Any], final: Any) -> Array:
         """The solution of y' = rate(t, y) with y(horizon) = final, at every time of the grid."""
-        from scipy.integrate import solve_ivp
-
-        times = np.linspace(self.horizon, 0, self.steps + 1)
-        solved = solve_ivp(rate, (self.horizon, 0), np.ravel(final), "DOP853", times, rtol=5e-14, atol=1e-16)
-        if not solved.success:
-            raise ValueError(f"The closed form's differential equation cannot be solved: {solved.message}")
-        return np.asarray(solved.y.T[::-1])
+        times, values = np.linspace(self.horizon, 0, self.steps + 1).tolist(), [np.ravel(final).astype(float)]
+        for start, end in itertools.pairwise(times):
+            values.append(integrated(rate, values[-1], start, end))
+        return np.array(values[::-1])
 
     def initial_memory(self, history: Array, decay: float, finite: bool) -> Array:
         """Y(0) for histories of shape (paths, times, state_dim) that span the memory's window."""

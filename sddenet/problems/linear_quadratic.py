@@ -175,16 +175,19 @@ class LinearQuadratic(Benchmark):
         y, now, oldest = np.kron(self.memory_weights(lags), np.eye(n)), np.eye(n, size), np.eye(n, size, size - n)
         s = now + self.matrix("D") @ y
         p, cost, gains = s.T @ self._costs(0.0)[2] @ s, 0.0, np.empty((self.steps, self.control_dim, size))
+        earlier = np.empty_like(p)
         for k in reversed(range(self.steps)):
             a1, a2, a3, b, sigma = (self.matrix(name, k * h) for name in ("A1", "A2", "A3", "B", "sigma"))
-            (q, r, _), b, corner = self._costs(k * h), h * b, p[:n, :n]
+            (q, r, _), b = self._costs(k * h), h * b
+            corner = (p[:n, :n] + p[:n, :n].T) / 2  # or rounding would grow as the uncontrolled state does
             f, edge = now + h * (a1 @ now + a2 @ y + a3 @ oldest), np.pad(p[:n, n:], ((0, 0), (0, n)))
             cost += h * np.sum(sigma * (corner @ sigma))
             pull = b.T @ (corner @ f + edge)
             gains[k] = np.linalg.solve(h * r + b.T @ corner @ b, pull)
-            half = np.vstack([f, s, pull]).T @ np.vstack([corner @ f / 2 + edge, h * q @ s / 2, -gains[k] / 2])
-            half[:-n, :-n] += p[n:, n:] / 2
-            p = half + half.T
+            left, right = [f, s, pull], [corner @ f / 2 + edge, h * q @ s / 2, -gains[k] / 2]
+            np.matmul(np.vstack(left + right).T, np.vstack(right + left), out=earlier)
+            earlier[:-n, :-n] += p[n:, n:]
+            p, earlier = earlier, p
         mean = -np.outer(np.arange(lags, -1, -1) * h, np.arange(1, n + 1) / n).ravel()
         return gains.reshape(self.steps, -1, lags + 1, n).swapaxes(1, 2), cost + mean @ p @ mean + h * np.trace(p)
 
