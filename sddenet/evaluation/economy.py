@@ -21,14 +21,15 @@ from .intervals import mean_and_error, reported
 from .scorer import Scorer
 
 COSTLY = 2e9  # weights × steps × paths: a smaller test takes under a tenth of a second
+FLOAT32_SHARE = 0.25  # of that, from which float32 saves more than its probe takes
 PROBE_PATHS = 2048
 ROUNDING = 0.1  # of the smallest error bar: what float32 may add to a mean
 FINEST = 5e-3  # of the objective's error bar: no difference needs a smaller one
 
 
-def is_costly(policy: Policy | Rule, paths: int) -> bool:
+def is_costly(policy: Policy | Rule, paths: int, share: float = 1.0) -> bool:
     frames = len(policy.clock) * policy.parameter_count if isinstance(policy, Policy) else 0
-    return frames * paths > COSTLY and paths > 4 * PROBE_PATHS
+    return frames * paths > share * COSTLY and paths > 4 * PROBE_PATHS
 
 
 def resized(scorer: Scorer, paths: int) -> Scorer:

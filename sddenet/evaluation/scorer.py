@@ -11,6 +11,7 @@ import numpy as np
 from sddenet.engine import new_engine
 from sddenet.engine.base import Engine, Scores
 from sddenet.engine.device import Device
+from sddenet.engine.plan import make_plan
 from sddenet.model.risk import Risk
 from sddenet.model.sampling import Sampler
 from sddenet.model.step import Rule
@@ -27,6 +28,7 @@ from sddenet.tracing.graph import Graph
 from .divergence import explain
 from .estimates import Comparison, Estimate
 from .intervals import reported
+from .relay import is_worth_relaying, relayed_scores
 
 
 def as_policy(model: Model, policy: Any) -> Policy | Rule:
@@ -79,20 +81,29 @@ class Scorer:
 
     def run_all(self, policies: Sequence[Policy | Rule | Graph]) -> list[Scores]:
         """The same as `run` for each, from one draw of the histories and the noise."""
-        engines, paths = [self.engine(policy) for policy in policies], self.own_paths
+        if is_worth_relaying(self.sampler, self.own_paths, self.device):
+            plans = [make_plan(self.model, policy, self.sampler.dtype) for policy in policies]
+            found = relayed_scores(plans, self.sampler, self.own_paths, self.device, self.poll)
+        else:
+            found = self._in_turn([self.engine(policy) for policy in policies])
+        return [Scores.joined(self.ranks.collect(scores)) for scores in found]
+
+    def _in_turn(self, engines: Sequence[Engine]) -> list[Scores]:
+        """Of this rank's paths, as many at a time as the sampler keeps."""
+        paths = self.own_paths
         parts: list[list[Scores]] = [[] for _ in engines]
         for first in paths[:: self.sampler.kept_paths]:
             for engine, own in zip(engines, parts, strict=True):
                 engine.poll = self.poll
                 own.append(engine.scores(self.sampler, range(first, min(first + self.sampler.kept_paths, paths.stop))))
-        return [Scores.joined(self.ranks.collect(Scores.joined(own))) for own in parts]
+        return [Scores.joined(own) for own in parts]
 
     def scores(self, policy: Policy | Rule | Graph, name: str = "the policy") -> Scores:
         """Raises DivergenceError if any path is not finite."""
-        engine = self.engine(policy)
-        scores = self.run(engine)
+        (scores,) = self.run_all([policy])
         if len(bad := np.flatnonzero(~scores.finite)):
-            cause = explain(engine, self.sampler, range(bad[0] - bad[0] % (2 * self.sampler.population), bad[0] + 1))
+            paths = range(bad[0] - bad[0] % (2 * self.sampler.population), bad[0] + 1)
+            cause = explain(self.engine(policy), self.sampler, paths)
             count = f"{len(bad):,} of {self.paths:,} paths"
             raise DivergenceError(f"Under {name}, {count} are not finite. On path {bad[0]}, {cause}. {REMEDY}")
         return scores

@@ -1,4 +1,7 @@
-"""Pilot rollouts. They run in float64 on one CPU thread, so their outcome is the same wherever training then runs."""
+"""Pilot rollouts. They run in float64 on the CPU, so their outcome is the same wherever training then runs.
+
+A path's own numbers do not depend on the threads. A gradient is a sum over paths, which does, and so has only one.
+"""
 
 from __future__ import annotations
 
@@ -10,7 +13,7 @@ import numpy as np
 
 from sddenet.engine.base import Recording, Scores
 from sddenet.engine.cpu import CpuEngine
-from sddenet.engine.device import Device
+from sddenet.engine.device import DTYPES, Device
 from sddenet.engine.plan import make_plan
 from sddenet.evaluation.scorer import Scorer
 from sddenet.model.risk import Risk
@@ -23,6 +26,7 @@ from sddenet.tracing.graph import Graph, Node
 
 VALUES = 2**17  # states and controls in one pilot, at most
 ROUGH_PATHS, FEWEST_PATHS, MOST_PATHS, RECORDED_PATHS = 32, 64, 1024, 256
+MOST_THREADS = 4  # more would take longer to start than they save
 PAIRS, SCORED_MEMBERS, RECORDED_MEMBERS = (
     16,
     2**13,
@@ -31,8 +35,11 @@ PAIRS, SCORED_MEMBERS, RECORDED_MEMBERS = (
 
 
 class Pilot:
-    def __init__(self, model: Model, seed: int, risk: Risk | None, poll: Callable[[], None] = lambda: None) -> None:
+    def __init__(
+        self, model: Model, seed: int, risk: Risk | None, poll: Callable[[], None] = lambda: None, threads: int = 1
+    ) -> None:
         self.model, self.seed, self.risk = model, seed, risk
+        self._forward = Device("cpu", "", min(threads, MOST_THREADS))
         self.sampler = Sampler(model, seed, "pilot", "float64", paired=True)
         affordable = VALUES // (model.steps * (model.n + model.m)) // FEWEST_PATHS * FEWEST_PATHS
         self.paths, device = int(np.clip(affordable, FEWEST_PATHS, MOST_PATHS)), Device("cpu", "", 1)
@@ -48,10 +55,25 @@ class Pilot:
     @cached_property
     def engine(self) -> CpuEngine:
         """For constant controls."""
-        return self._engine(constant_policy(self.model), training=True)
+        return self._engine(constant_policy(self.model))
 
-    def _engine(self, policy: Policy | Rule | Graph, training: bool = False) -> CpuEngine:
-        engine = CpuEngine(make_plan(self.model, policy, "float64"), self.scorer.device, self.paths, training)
+    @cached_property
+    def _adjoint_engine(self) -> CpuEngine:
+        engine = CpuEngine(self.engine.plan, self.scorer.device, self.paths, training=True)
+        engine.poll = self.scorer.poll
+        return engine
+
+    @cached_property
+    def in_each_precision(self) -> dict[str, Scorer]:
+        """For the same few paths."""
+        samplers = {dtype: Sampler(self.model, self.seed, "pilot", dtype) for dtype in DTYPES}
+        return {
+            dtype: Scorer(self.model, sampler, FEWEST_PATHS, self._forward, poll=self.scorer.poll)
+            for dtype, sampler in samplers.items()
+        }
+
+    def _engine(self, policy: Policy | Rule | Graph) -> CpuEngine:
+        engine = CpuEngine(make_plan(self.model, policy, "float64"), self._forward, self.paths, training=False)
         engine.poll = self.scorer.poll
         return engine
 
@@ -80,10 +102,11 @@ class Pilot:
         return np.asarray(self.scorer.losses_of_many(scores).mean(axis=1))
 
     def slope(self, control: Array) -> Array:
-        self._biases(self.engine.weights)[...] = control
+        engine = self._adjoint_engine
+        self._biases(engine.weights)[...] = control
         if self.risk:
-            self.engine.fit_risk(self.risk, self.model.sign * self.scores(control).objective, self.scorer.tilts())
-        return self._biases(self.engine.gradient(self.sampler, range(self.paths)).gradient) / self.paths
+            engine.fit_risk(self.risk, self.model.sign * self.scores(control).objective, self.scorer.tilts())
+        return self._biases(engine.gradient(self.sampler, range(self.paths)).gradient) / self.paths
 
     def record(self, policy: Policy | Rule | Graph, fewest: int = 0) -> Recording:
         paths = self._with_populations(max(min(self.paths, RECORDED_PATHS), fewest), RECORDED_MEMBERS)

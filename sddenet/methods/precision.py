@@ -4,15 +4,11 @@ from __future__ import annotations
 
 import numpy as np
 
-from sddenet.engine.device import DTYPES
-from sddenet.evaluation.scorer import Scorer
-from sddenet.model.sampling import Sampler
 from sddenet.policies.policy import Policy
 
 from .pilot import Pilot
 
 NUDGE = 0.1  # of each output, whose unit is its control's scale
-PATHS = 64
 TOLERANCE = 0.01  # of the nudge's effect on a path's loss
 NEGLIGIBLE = 1e-4  # of the spread of the losses: no effect that small matters
 SAFE_SIZES = 1e-18, 1e18  # of an effect whose square float32 can hold
@@ -23,9 +19,7 @@ def needs_float64(pilot: Pilot, policy: Policy) -> bool:
     weights = policy.flat_weights()
     policy.layout.output_column(weights, policy.layout.one)[...] += NUDGE
     losses = {}
-    for dtype in DTYPES:
-        sampler = Sampler(pilot.model, pilot.seed, "pilot", dtype)
-        scorer = Scorer(pilot.model, sampler, PATHS, pilot.scorer.device, poll=pilot.scorer.poll)
+    for dtype, scorer in pilot.in_each_precision.items():
         engine = scorer.engine(policy)
         before = scorer.losses(scorer.run(engine))
         with np.errstate(over="ignore"):

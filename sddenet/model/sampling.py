@@ -7,6 +7,7 @@ Where members interact, all that is said of paths holds for whole populations.
 
 from __future__ import annotations
 
+import copy
 import hashlib
 import math
 import struct
@@ -206,6 +207,16 @@ class _Sequence:
         return self.blocks(supply.drawer).take(start, count, None if self.law else supply.prefetch, supply.spare, again)
 
 
+class _Held(NamedTuple):
+    """In place of a sequence: those of its draws that have been taken, from number `start` on."""
+
+    start: int
+    rows: Any
+
+    def take(self, start: int, count: int, supply: Supply, again: bool) -> Any:
+        return self.rows[start - self.start :][:count]
+
+
 class Supply(NamedTuple):
     """How an engine gets its draws."""
 
@@ -374,6 +385,17 @@ class Sampler:
         if not self.model.family.drawn:
             return self.model.family.typical[None] if self.model.family.size else None
         return self._parameters.take(*self._drawn_rows(first, count, iteration, batch), Supply(drawer), not batch)
+
+    def holding(self, paths: range, supply: Supply) -> Sampler:
+        """A copy for these paths alone. It has drawn them already, so its `draws` may be called on any thread."""
+        draws, held = self.draws(paths.start, len(paths), supply=supply), copy.copy(self)
+        start, _ = self._drawn_rows(paths.start, len(paths), 0, 0)
+        vars(held).update(
+            _histories=_Held(start, draws.history),
+            _parameters=_Held(start, draws.parameters),
+            _noises=_Held(paths.start, draws.noise),
+        )
+        return held
 
     def for_each_path(self, rows: Array, count: int, xp: Any = np) -> Array:
         """From rows that pairs, or all paths, share."""

@@ -7,7 +7,7 @@ import contextlib
 import numpy as np
 
 from sddenet.engine.base import Scores
-from sddenet.evaluation.economy import Control, control_for, in_float32, is_costly, resized
+from sddenet.evaluation.economy import FLOAT32_SHARE, Control, control_for, in_float32, is_costly, resized
 from sddenet.evaluation.scorer import Scorer, as_policy
 from sddenet.evaluation.scoring import default_paths, trajectories
 from sddenet.evaluation.settling import for_length
@@ -69,10 +69,12 @@ def _cheapened(
     scorer: Scorer, policies: list[Policy | Rule], constant: Policy, descent: Descent
 ) -> tuple[Scorer, Control | None]:
     """A test whose size was not asked for runs the policy on at most twice the paths that it was trained on."""
-    if descent.settings.test_paths or not is_costly(policies[0], scorer.paths):
+    if descent.settings.test_paths or not is_costly(policies[0], scorer.paths, FLOAT32_SHARE):
         return scorer, None
     if descent.dtype == "float32":
         scorer = in_float32(scorer, policies)
+    if not is_costly(policies[0], scorer.paths):
+        return scorer, None
     fewest = max(2 * descent.state.iteration * descent.settings.batch_size, FEWEST_TEST_PATHS)
     control = control_for(scorer, policies[0], constant, fewest)
     return resized(scorer, control.paths) if control else scorer, control
