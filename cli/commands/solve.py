@@ -9,6 +9,7 @@ import click
 from sddenet.cli import options
 from sddenet.cli.options import COUNT
 from sddenet.cli.output import aside, free_name, report_saved
+from sddenet.cli.starting import importing
 
 
 @click.command()
@@ -30,9 +31,10 @@ from sddenet.cli.output import aside, free_name, report_saved
 @options.json_option
 def solve(spec: str, assignments: tuple[str, ...], out: str | None, as_json: bool, **settings: Any) -> None:
     """Solve a parabolic PDE, and save the solution."""
-    from sddenet.cli import loading
-    from sddenet.methods.pde import solving
-    from sddenet.support.progress import announcing
+    with importing():
+        from sddenet.cli import loading
+        from sddenet.methods.pde import solving
+        from sddenet.support.progress import announcing
 
     with announcing(), aside():
         values = loading.parse_assignments(assignments)

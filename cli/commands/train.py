@@ -10,6 +10,7 @@ import click
 from sddenet.cli import options
 from sddenet.cli.options import COUNT
 from sddenet.cli.output import aside, free_name, report_saved
+from sddenet.cli.starting import importing
 
 
 def _held_out(source: Any, values: dict[str, Any], words: tuple[str, ...]) -> Any:
@@ -51,12 +52,13 @@ def train(
     spec: str, assignments: tuple[str, ...], out: str | None, mpi: bool | None, as_json: bool, **settings: Any
 ) -> None:
     """Train a policy, test it on fresh paths and save the run."""
-    from sddenet.cli import loading
-    from sddenet.methods import training
-    from sddenet.problems import PROBLEMS
-    from sddenet.results.storage import load_kind
-    from sddenet.support.mpi import Ranks
-    from sddenet.support.progress import announcing
+    with importing():
+        from sddenet.cli import loading
+        from sddenet.methods import training
+        from sddenet.problems import PROBLEMS
+        from sddenet.results.storage import load_kind
+        from sddenet.support.mpi import Ranks
+        from sddenet.support.progress import announcing
 
     ranks = Ranks(loading.wants_mpi(mpi))
     with ranks.together(), announcing(), aside():

@@ -13,7 +13,6 @@ from typing import Generic, cast
 from sddenet.engine.cpu import single_threaded_blas
 from sddenet.engine.device import choose_device
 from sddenet.results import provenance
-from sddenet.results.storage import load_kind
 from sddenet.support import checks
 from sddenet.support.errors import DivergenceError, StoppedWarning
 from sddenet.support.files import claimed, destination
@@ -158,6 +157,8 @@ def run(kind: type[Outcome], new_method: Callable[[Outcome | None], Method[Outco
             raise TypeError(f"callback must be a function of one argument, not {options.callback!r}.")
         target, saved = None, None
         if out is not None:
+            from sddenet.results.storage import load_kind  # here, as a run without a file needs no HDF5
+
             replace = options.overwrite or options.resume
             target = ranks.on_first(lambda: stack.enter_context(claimed(destination(out, replace))))
             saved = ranks.on_first(lambda: cast(Outcome, load_kind(out, kind.kind))) if options.resume else None
