@@ -13,6 +13,7 @@ import numpy as np
 
 from bench.harness.cases import PAPER, SMALL, Case
 from bench.harness.feature_cases import FeatureCase
+from sddenet.engine import ahead
 from sddenet.engine.cuda import building, tuning
 from sddenet.engine.cuda.blocks import Limits, choose_block
 from sddenet.engine.cuda.engine import kernels_of
@@ -97,6 +98,7 @@ def all_kernels(limits: Limits) -> list[building.Kernel]:
 def compile_ahead(limits: Limits) -> None:
     wanted = all_kernels(limits)
     print(f"Compiling {len(wanted)} kernels on {core_count()} cores.", flush=True)
-    building.build_side_by_side(wanted, limits.capability, core_count())
+    ahead.start(building.chores(wanted, limits.capability), core_count())
+    ahead.wait()
     for kernel in wanted:
         building.cubin(kernel, limits.capability)

@@ -60,11 +60,11 @@ def split(rival: Ours, steps: int) -> Row:
     watched = {
         "repeat": lambda key, work: watch.timing(key if isinstance(key, str) else key[0], repeat)(key, work),
         "supply": engine.supply._replace(drawer=drawer._replace(run=watch.timing("draws", drawer.run))),
-        "_rollout": watch.timing("rollout", engine._rollout),
+        "_loaded": {
+            name: watch.timing(name, launch) if name in PARTS else launch for name, launch in engine._loaded.items()
+        },
         "to_host": watch.timing("waiting", engine.to_host),
     }
-    if engine.plan.in_phases:
-        watched["_take_means"] = watch.timing("means", engine._take_means)
     with ExitStack() as stack:
         stack.enter_context(mock.patch.multiple(engine, **watched))
         stack.enter_context(mock.patch.object(engine._card, "pace", watch.timing("waiting", engine._card.pace)))

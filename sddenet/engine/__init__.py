@@ -12,7 +12,9 @@ from .cpu import CpuEngine
 from .device import Device
 from .plan import make_plan
 
-WORTH_A_KERNEL = 0.25  # seconds that a sparing card has to save. Each plan is a kernel of its own there
+# Seconds that a sparing card has to save. Each plan is a kernel of its own there, but a run's network in float32 is
+# built beside its training, and then costs only the making of an engine.
+WORTH_A_KERNEL, WORTH_AN_ENGINE = 0.25, 0.005
 
 
 def new_engine(
@@ -21,8 +23,9 @@ def new_engine(
 ) -> Engine:  # fmt: skip
     """An engine tuned for `paths` at a time, in about so many `launches`. Only one for `training` gives gradients."""
     plan = make_plan(model, policy, dtype)
-    if device.sparing and not training and plan.workload(paths, launches / 3).saving(device.threads) < WORTH_A_KERNEL:
-        device = device.host
+    if device.sparing and not training:
+        least = WORTH_AN_ENGINE if plan.sizes.has_cell and dtype == "float32" else WORTH_A_KERNEL
+        device = device if plan.workload(paths, launches / 3).saving(device.threads) >= least else device.host
     if device.kind == "cuda":
         from .cuda.engine import CudaEngine  # here, so that the CPU needs nothing of CUDA
 

@@ -180,7 +180,7 @@ class Engine:
         for results, draws in self._launches(sampler, paths, iteration, batch, backward=True):
             if tilts:
                 own = sampler.for_each_path(xp.asarray(draws.history[:, -tilts:]), draws.count, xp)
-                moments = moments + (results[layout.WEIGHT] - 1) @ own
+                moments = moments + ((results[layout.WEIGHT] - 1)[:, None] * own).sum(axis=0)
         sums = self._sums()
         if not paths:
             sums.gradient[...], sums.totals[...] = 0, 0

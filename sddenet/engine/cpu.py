@@ -61,6 +61,11 @@ def single_threaded_blas() -> Iterator[None]:
             _blas_limits.pop().restore_original_limits()
 
 
+def rollout_piece(in_phases: bool) -> tuple[str, str, str]:
+    """Its source, its function and its signature."""
+    return ROLLOUT.format("run_populations" if in_phases else "run_paths"), "rollout", "board int bool rows shared ints"
+
+
 class CpuEngine(Engine):
     def __init__(self, plan: Plan, device: Device, paths: int, training: bool) -> None:
         super().__init__(plan, device, training)
@@ -102,14 +107,7 @@ class CpuEngine(Engine):
 
     def _compile(self) -> None:
         shape = self.dtype.name, self.width
-        self._work = _WORK(
-            address(
-                ROLLOUT.format("run_populations" if self.plan.in_phases else "run_paths"),
-                "rollout",
-                "board int bool rows shared ints",
-                *shape,
-            )
-        )
+        self._work = _WORK(address(*rollout_piece(self.plan.in_phases), *shape))
         for name, function in self.plan.functions.items():
             self._order[name] = address(f"{IMPORTS}\n{function.function('traced')}", "traced", SIGNATURE, *shape)
         if self.plan.cell:

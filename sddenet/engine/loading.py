@@ -11,6 +11,7 @@ import llvmlite.binding as llvm
 from sddenet.kernels.targets.cpu.simd import host_simd, target_machine
 
 from . import cache
+from .ahead import Task
 
 _loading = threading.Lock()
 
@@ -21,9 +22,18 @@ def _loader() -> Any:
     return llvm.create_mcjit_compiler(llvm.parse_assembly(""), target_machine())
 
 
+def _entry(source: str, signature: str, element: str, width: int) -> str:
+    return cache.key(source, signature, element, width, host_simd(), cache.versions("numba", "llvmlite"))
+
+
+def task(source: str, function: str, signature: str, element: str, width: int) -> Task:
+    """For another process to build what `address` will ask for."""
+    return Task(_entry(source, signature, element, width), address, (source, function, signature, element, width))
+
+
 @functools.cache
 def address(source: str, function: str, signature: str, element: str, width: int) -> int:
-    name = cache.key(source, signature, element, width, host_simd(), cache.versions("numba", "llvmlite"))
+    name = _entry(source, signature, element, width)
     symbol = f"sddenet_{name}"
 
     def build(namespace: dict[str, Any]) -> bytes:

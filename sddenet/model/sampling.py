@@ -109,7 +109,7 @@ class _Blocks:
         self._drawn, self.size, self.kept, self.safe, self.xp = drawn, size, kept, safe, xp
         self.latest: dict[int, Array] = {}
         self.coming: tuple[int, Future[Array]] | None = None
-        self.sent: dict[int, Future[Any]] = {}
+        self.sent: dict[int, Future[tuple[Any, Array | None]]] = {}
         self.used = 0
 
     def fresh(self, paths: range) -> Array:
@@ -117,12 +117,17 @@ class _Blocks:
         blocks = range(paths.start // self.size, (paths.stop - 1) // self.size + 1)
         return np.concatenate([self._drawn(index) for index in blocks])[paths.start % self.size :][: len(paths)]
 
-    def _sent(self, index: int, prefetch: Prefetch) -> Any:
-        return prefetch.send(self._drawn(index))
+    def _sent(self, index: int, prefetch: Prefetch, keep: bool) -> tuple[Any, Array | None]:
+        """With the host's copy if that is to be kept, for an engine on the CPU that runs the same paths."""
+        block = self.latest.get(index)
+        block = self._drawn(index) if block is None else block
+        return prefetch.send(block), block if keep else None
 
     def _block(self, index: int, spare: Executor | None, again: bool) -> Array:
         """While blocks are taken in order, a `spare` thread draws the next, if the method is safe for that."""
         if index not in self.latest:
+            if index in self.sent and (kept := self.sent[index].result()[1]) is not None:
+                return kept
             coming, self.coming = self.coming, None
             if spare and self.safe and index - 1 in self.latest:
                 with suppress(RuntimeError):  # no new work once the main thread has ended
@@ -132,19 +137,19 @@ class _Blocks:
             self.latest[index] = coming[1].result() if coming and coming[0] == index else self._drawn(index)
         return self.latest[index]
 
-    def _prefetched(self, blocks: range, prefetch: Prefetch) -> list[Any]:
+    def _prefetched(self, blocks: range, prefetch: Prefetch, again: bool) -> list[Any]:
         """The lead grows with use, so that a short job wastes little."""
         if any(index not in self.sent for index in blocks) or min(self.sent) != blocks.start:
             pool = prefetch.all_threads if self.safe else prefetch.one_thread
             wanted = range(blocks.start, blocks.stop + min(self.used, max(prefetch.ahead, len(blocks))))
-            self.used, before = self.used + len(blocks), self.sent
+            self.used, before, keep = self.used + len(blocks), self.sent, again and len(blocks) <= self.kept
             self.sent = {
-                index: before.pop(index) if index in before else pool.submit(self._sent, index, prefetch)
+                index: before.pop(index) if index in before else pool.submit(self._sent, index, prefetch, keep)
                 for index in wanted
             }
             for unwanted in before.values():
                 unwanted.cancel()
-        return [self.sent[index].result() for index in blocks]
+        return [self.sent[index].result()[0] for index in blocks]
 
     def take(self, start: int, count: int, prefetch: Prefetch | None, spare: Executor | None, again: bool) -> Any:
         """`again` says that these draws may be asked for again, as a training batch's never are."""
@@ -153,7 +158,9 @@ class _Blocks:
             return self._block(index, spare, again)[offset : offset + count]
         blocks = range(index, (start + count - 1) // self.size + 1)
         whole = (
-            self._prefetched(blocks, prefetch) if prefetch else [self._block(index, spare, again) for index in blocks]
+            self._prefetched(blocks, prefetch, again)
+            if prefetch
+            else [self._block(index, spare, again) for index in blocks]
         )
         parts = [
             block[max(start - index * self.size, 0) : start + count - index * self.size]

@@ -14,7 +14,7 @@ from cuda_cases import CASES, many_mismatch, mismatch, product_mismatch, sensiti
 import sddenet as sd
 from sddenet.engine import device, new_engine
 from sddenet.engine.cpu import CpuEngine
-from sddenet.engine.cuda import building, engine, tuning
+from sddenet.engine.cuda import engine, tuning
 from sddenet.engine.cuda.blocks import Limits, choose_block
 from sddenet.engine.plan import make_plan
 from sddenet.engine.workload import Workload
@@ -89,15 +89,14 @@ def test_each_kind_of_kernel_assembles_from_the_oldest_card_to_the_newest():
         assert report["cubin"] == b"\x7fELF".hex() and report["atomics"] == report["unplaced"] == 0, name
 
 
-@needs_compiler
+@pytest.mark.skipif(importlib.util.find_spec("cupy") is None, reason="needs the cuda13 extra, but no GPU")
 @pytest.mark.slow
-def test_other_processes_compile_into_the_cache(tmp_path, monkeypatch):
-    monkeypatch.setenv("SDDENET_CACHE", str(tmp_path))
-    monkeypatch.delenv("NUMBA_ENABLE_CUDASIM", raising=False)
-    monkeypatch.setattr(building, "assemble", lambda *arguments: pytest.fail("it was left to this process"))
-    kernels = [building.product_kernel("float32", H100), building.means_kernel("float32", H100)]
-    building.build_side_by_side(kernels, H100.capability, 2)
-    assert [building.cubin(kernel, H100.capability)[:4] for kernel in kernels] == [b"\x7fELF"] * 2
+def test_cupy_takes_every_call_and_a_step_is_all_launches():
+    found = json.loads(python(Path(__file__).parents[1] / "hollow_cuda.py"))
+    assert found["leaks"] == 0
+    for name, counts in found["steps"].items():
+        assert counts["launches in graphs"] > counts["launches"], name
+        assert not counts.keys() & {"waits", "copies to the card", "graphs recorded"}, name
 
 
 @pytest.mark.parametrize("name", sd.problems.BUILT_IN)
@@ -158,8 +157,9 @@ def test_a_sparing_card_leaves_small_scoring_to_the_cpu(monkeypatch):
     monkeypatch.setattr(engine, "CudaEngine", lambda *arguments: "on the card")
     model, card = Model(sd.problems.Portfolio()), device.Device("cuda", "a card", 2, sparing=True)
     policy = new_policy(model, sd.LSTM(60), True, np.random.default_rng(0))
-    assert isinstance(new_engine(model, policy, card, "float32", 1024), CpuEngine)
-    for where, paths, training in (card, 2**20, False), (card, 8, True), (card._replace(sparing=False), 8, False):
+    for dtype, paths in ("float32", 8), ("float64", 4096):
+        assert isinstance(new_engine(model, policy, card, dtype, paths), CpuEngine)
+    for where, paths, training in (card, 4096, False), (card, 8, True), (card._replace(sparing=False), 8, False):
         assert new_engine(model, policy, where, "float32", paths, training=training) == "on the card"
 
 

@@ -171,8 +171,11 @@ def test_soaps_step_can_be_replayed(monkeypatch):
         assert events == recorded.setdefault(key, events.copy())
         assert "wait" not in events
 
+    def noting(self, kernel):
+        return lambda *arguments: events.append(kernel) or load(self, kernel)(*arguments)
+
     monkeypatch.setattr(Simulator, "repeat", repeat)
-    monkeypatch.setattr(Simulator, "load", lambda self, kernel: events.append(kernel) or load(self, kernel))
+    monkeypatch.setattr(Simulator, "load", noting)
     monkeypatch.setattr(Simulator, "to_host", lambda self, x: events.append("wait") or waits.append(step) or x.copy())
     for step in range(1, 6):
         stepper.step(step, 0.01)

@@ -33,6 +33,22 @@ def test_the_paths_are_the_same_in_any_order(problem, requests):
         np.testing.assert_array_equal(ours.noise, theirs.noise)
 
 
+@pytest.mark.parametrize("card_first", [True, False])
+def test_a_card_and_the_cpu_share_one_draw(card_first):
+    calls = []
+
+    class Counted(sd.problems.Portfolio):
+        def history(self, t, rng, paths):
+            calls.append(paths)
+            return rng.uniform(1, 2, (paths, 1, 1))
+
+    shared, supplies = sampler(Counted()), [PREFETCH, Supply()][:: 1 if card_first else -1]
+    calls.clear()
+    first, second = (shared.draws(0, 64, supply=supply).history for supply in supplies)
+    np.testing.assert_array_equal(first, second)
+    assert len(calls) == 1
+
+
 def test_an_override_that_keeps_state_runs_on_one_thread_at_a_time():
     class Reusing(sd.problems.Portfolio):
         def history(self, t, rng, paths):

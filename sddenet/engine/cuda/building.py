@@ -7,22 +7,16 @@ joins the pieces with a plan's sizes as constants.
 from __future__ import annotations
 
 import json
-import os
-import pickle
-import subprocess
-import sys
-import tempfile
 import zlib
 from collections.abc import Callable, Iterable
-from contextlib import ExitStack
 from typing import Any, NamedTuple
 
 from sddenet.engine import cache, cells
+from sddenet.engine.ahead import Chore, Task
 from sddenet.engine.drawing import ARGUMENTS, draws_source
 from sddenet.engine.plan import Plan
 from sddenet.kernels.layout import Job
 from sddenet.kernels.targets.cuda.warps import Tiling
-from sddenet.support.interrupts import promptly
 from sddenet.tracing import emit
 
 from .blocks import Block, Limits
@@ -120,35 +114,11 @@ def cubin(kernel: Kernel, capability: tuple[int, int]) -> bytes:
     return cache.fetch(_cubin_name(kernel, capability), "", lambda _: assemble(kernel, capability).cubin)
 
 
-def _work_through(tasks: list[tuple[Callable[..., Any], ...]]) -> None:
-    for function, *arguments in tasks:
-        function(*arguments)
-
-
-def build_side_by_side(kernels: Iterable[Kernel], capability: tuple[int, int], cores: int) -> None:
-    """Fill the cache from other processes, as Numba holds the interpreter. Its locks keep them from double work.
-
-    What they leave undone, `cubin` builds, and so it is `cubin` that reports a mistake.
-    """
-    missing = [kernel for kernel in dict.fromkeys(kernels) if not cache.holds(_cubin_name(kernel, capability))]
-    pieces = dict.fromkeys((piece, kernel.tiling.element) for kernel in missing for piece in kernel.pieces[1:])
-    tasks: list[tuple[Any, ...]] = [(cubin, kernel, capability) for kernel in missing]
-    tasks[1:1] = [(_lowered, *piece) for piece in pieces if not cache.holds(_piece_name(*piece))]
-    if (count := min(cores, len(tasks))) < 2:
-        return
-    cache.log.info(cache.COMPILING)
-    script = f"import pickle, sys, {__name__} as b; b._work_through(pickle.load(sys.stdin.buffer))"
-    environment = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path), "SDDENET_CACHE": str(cache.folder())}
-    with promptly(), ExitStack() as stack:
-        workers = []
-        for first in range(count):
-            given = stack.enter_context(tempfile.TemporaryFile())
-            pickle.dump(tasks[first::count], given)
-            given.seek(0)
-            worker = subprocess.Popen(
-                [sys.executable, "-c", script], env=environment, stdin=given, stderr=subprocess.DEVNULL
-            )
-            workers.append(stack.enter_context(worker))
-            stack.callback(worker.kill)
-        for worker in workers:
-            worker.wait()
+def chores(kernels: Iterable[Kernel], capability: tuple[int, int]) -> list[Chore]:
+    """Each rollout is one. Beside the first, whose body takes longest, go its other pieces and all small kernels."""
+    tasks = {kernel: Task(_cubin_name(kernel, capability), cubin, (kernel, capability)) for kernel in kernels}
+    first, *others = (kernel for kernel in tasks if kernel.plan)
+    element = first.tiling.element
+    pieces = [Task(_piece_name(piece, element), _lowered, (piece, element)) for piece in first.pieces[1:]]
+    small = [task for kernel, task in tasks.items() if not kernel.plan]
+    return [[tasks[first]], pieces, small, *([tasks[kernel]] for kernel in others)]

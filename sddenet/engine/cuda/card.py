@@ -13,12 +13,13 @@ from typing import Any
 import cupy
 import numpy as np
 
+from sddenet.engine import ahead
 from sddenet.engine.device import Device
 from sddenet.model.sampling import Prefetch
 from sddenet.support.checks import Array
 
 from .blocks import RESERVED, Limits
-from .building import Kernel, Launch, build_side_by_side, cubin
+from .building import Kernel, Launch, chores, cubin
 
 QUEUED = 4  # launches that the host may be ahead by
 
@@ -64,6 +65,29 @@ def _launcher(kernel: Kernel, capability: tuple[int, int], device: int) -> Launc
     return lambda blocks, *arguments: function((blocks,), (kernel.tiling.threads,), arguments, shared_mem=shared)
 
 
+class _Graph:
+    """The launches of some work, with its temporaries, which must not go to anyone else while it lives.
+
+    They come from the caller's allocator and stream, and so go back there. A pool of the graph's own would never
+    return them to the card: in CuPy 14.3, a pool's free blocks outlive it.
+    """
+
+    def __init__(self, work: Callable[[], None]) -> None:
+        self._temporaries: list[Any] = []
+        self._allocator, self._stream = cupy.cuda.get_allocator(), cupy.cuda.get_current_stream()
+        with cupy.cuda.Stream(non_blocking=True) as stream, cupy.cuda.using_allocator(self._allocate):
+            stream.begin_capture()
+            try:
+                work()
+            finally:
+                self.launch = stream.end_capture().launch
+
+    def _allocate(self, size: int) -> Any:
+        with self._stream:
+            self._temporaries.append(self._allocator(size))
+        return self._temporaries[-1]
+
+
 class Card:
     """Puts work on the device at little cost to the host, and keeps the host from running far ahead of it."""
 
@@ -73,29 +97,20 @@ class Card:
     def __init__(self, device: Device) -> None:
         self.index, self.limits, self.prefetch = device.index, current_limits(), _prefetch(device)
         self._cores = device.threads
-        self._graphs: dict[Any, Any] = {}
-        self._memory = cupy.cuda.MemoryPool()  # a graph's temporaries must never go to anyone else
+        self._graphs: dict[Any, _Graph | None] = {}
         self._events = collections.deque(cupy.cuda.Event(disable_timing=True) for _ in range(QUEUED))
 
     def repeat(self, key: Any, work: Callable[[], None]) -> None:
         """The first call compiles whatever CuPy needs, and the second is recorded as a graph."""
         if key not in self._graphs:
             self._graphs[key] = None
-            with cupy.cuda.using_allocator(self._memory.malloc):
-                return work()
-        if self._graphs[key] is None:
-            with cupy.cuda.Stream(non_blocking=True) as stream, cupy.cuda.using_allocator(self._memory.malloc):
-                stream.begin_capture()
-                try:
-                    work()
-                finally:
-                    graph = stream.end_capture()
-            self._graphs[key] = graph
-        self._graphs[key].launch()
+            return work()
+        graph = self._graphs[key] = self._graphs[key] or _Graph(work)
+        graph.launch()
 
     def prepare(self, kernels: list[Kernel]) -> None:
-        """They are about to be loaded."""
-        build_side_by_side(kernels, self.limits.capability, self._cores)
+        """They will be loaded."""
+        ahead.start(chores(kernels, self.limits.capability), self._cores)
 
     def load(self, kernel: Kernel) -> Launch:
         return _launcher(kernel, self.limits.capability, self.index)

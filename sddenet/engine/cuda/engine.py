@@ -66,21 +66,29 @@ def kernels_of(plan: Plan, block: Block, limits: Limits) -> dict[str, building.K
     return kernels
 
 
+def block_for(plan: Plan, paths: int, training: bool, limits: Limits) -> Block:
+    paths = min(paths, LAUNCH_PATHS)
+    return choose_block(plan, paths, training, limits, tuning.winner(plan, paths, limits) if training else None)
+
+
+def kernels_for(plan: Plan, paths: int, training: bool, limits: Limits) -> list[building.Kernel]:
+    return list(kernels_of(plan, block_for(plan, paths, training, limits), limits).values())
+
+
 class CudaEngine(Engine):
+    """Other processes start on its kernels at once, and its first launch waits for them."""
+
     @_explaining_memory
     def __init__(self, plan: Plan, device: Device, paths: int, training: bool) -> None:
         super().__init__(plan, device, training)
         self._card = card = _open(device)
         self.limits, self.xp, self.runs_many = card.limits, card.xp, not (training or plan.in_phases)
         self.supply = Supply(Drawer(card.xp, OnCard(card.index, card), *card.drawn), card.prefetch)
-        xp, sizes, paths = self.xp, plan.sizes, min(paths, LAUNCH_PATHS)
-        shape = tuning.winner(plan, paths, self.limits) if training else None
-        self.block = choose_block(plan, paths, training, self.limits, shape)
+        xp, sizes, self.block = self.xp, plan.sizes, block_for(plan, paths, training, self.limits)
         self.width, self._frames = self.block.tiling.width, sizes.warm + sizes.steps - self.block.places.first
         self.chunk = self._paths_in_memory()
         self._packing, self._kernels = xp.asarray(packing(plan, self.block)), kernels_of(plan, self.block, self.limits)
         card.prepare(list(self._kernels.values()))
-        self._rollout = card.load(self._kernels["rollout"])
         self._buffers: dict[str, Any] = {}
         self._latest: tuple[Any, Any] = None, None
         self.reals = xp.asarray(np.pad(plan.reals, (0, 3)))  # they are copied in fours
@@ -88,12 +96,15 @@ class CudaEngine(Engine):
         self.weights, self._packed = self._padded[:-1], xp.zeros(len(self._packing), self.dtype)
         self._gradient, self._totals = xp.zeros_like(self.weights), xp.zeros(layout.RESULT_ROWS)
         if plan.in_phases:
-            self._take_means = card.load(self._kernels["means"])
             self._programs = [xp.asarray(program(sizes, plan.exchanges, back).ints) for back in (False, True)]
         if "gradient" in self._kernels:
             *tables, self._uses = patches(plan)
             self._patches, self._opening_patches = map(xp.asarray, tables)
-            self._add_up = card.load(self._kernels["gradient"])
+
+    @functools.cached_property
+    def _loaded(self) -> dict[str, building.Launch]:
+        """All at once, as a signal may cut compiling short, and must not do so in the middle of an optimiser's step."""
+        return {name: self._card.load(kernel) for name, kernel in self._kernels.items() if name != "draws"}
 
     def _paths_in_memory(self) -> int:
         block, free, unit, inputs = (
@@ -123,7 +134,7 @@ class CudaEngine(Engine):
         kernel, out = self._kernels["product"], self.xp.empty((len(a), b.shape[1]), self.dtype)
         strides = [stride // self.dtype.itemsize for matrix in (a, b) for stride in matrix.strides]
         stored = [matrix if matrix.flags.c_contiguous else matrix.T for matrix in (a, b)]
-        self._card.load(kernel)(-(-out.size // kernel.tiling.threads), out, *stored, *a.shape, b.shape[1], *strides)
+        self._loaded["product"](-(-out.size // kernel.tiling.threads), out, *stored, *a.shape, b.shape[1], *strides)
         return out
 
     def _reserve(self, name: str, size: int) -> Any:
@@ -168,7 +179,7 @@ class CudaEngine(Engine):
         if self.plan.in_phases:
             self._run_phases(job, padded, arguments)
         else:
-            self._rollout(copies * self._tiles, *arguments)
+            self._loaded["rollout"](copies * self._tiles, *arguments)
         results = own[-1][: sizes["results"] * padded].reshape(policies, -1, padded)[:, :, : job.count]
         results = results[0] if policies == 1 else results.transpose(1, 0, 2).reshape(layout.RESULT_ROWS, -1)
         if job.backward and not self.plan.model.differentiated:
@@ -181,10 +192,11 @@ class CudaEngine(Engine):
         populations = job.count // members
         sizes = {"pool": padded, "means": populations, "chains": populations * chain_count(members)}
         pool, means, chains = (self._reserve(name, widest * size) for name, size in sizes.items())
+        rollout, take_means = self._loaded["rollout"], self._loaded["means"]
         for index, phase in enumerate(program(plan.sizes, plan.exchanges, bool(job.backward)).phases):
-            self._rollout(self._tiles, *arguments, pool, means, self._programs[job.backward], index * layout.PHASE_SIZE)
+            rollout(self._tiles, *arguments, pool, means, self._programs[job.backward], index * layout.PHASE_SIZE)
             if phase.given:
-                self._take_means(phase.given * populations, means, chains, pool, members, populations, padded)
+                take_means(phase.given * populations, means, chains, pool, members, populations, padded)
 
     def _add_sums(self, results: Any, paths: int, fresh: bool) -> None:
         """The tape is cut into enough shares to fill the card. They are added in order, so a run repeats exactly."""
@@ -201,13 +213,16 @@ class CudaEngine(Engine):
                 parts[...] = 0
             for table, buffer, rows, frames in sources:
                 numbers = len(table), shares, size, rows, frames, paths
-                self._add_up(-(-len(table) * shares // warps), table, self._buffers[buffer], parts, *numbers)
+                self._loaded["gradient"](
+                    -(-len(table) * shares // warps), table, self._buffers[buffer], parts, *numbers
+                )
             copies = parts[: shares * size].reshape(-1, sizes.weight_count)
             for total, terms, axis in (self._gradient, copies, 0), (self._totals, results, 1):
+                terms = terms.astype(total.dtype, copy=False)  # CuPy compiles a sum that converts for seconds
                 if fresh:
-                    terms.sum(axis, total.dtype, out=total)
+                    terms.sum(axis, out=total)
                 else:
-                    total += terms.sum(axis, total.dtype)
+                    total += terms.sum(axis)
 
         self.repeat(("sums", results.shape, fresh), add)
 

@@ -15,6 +15,16 @@ from .blocks import Limits
 from .building import Kernel, Launch
 
 
+def _check_arguments(kernel: Kernel, arguments: tuple[Any, ...]) -> None:
+    """CuPy hands over an array's address and a number's own bytes, whatever the kernel expects."""
+    kinds = {"shared": kernel.tiling.element, "ints": "int32", "int": "int64"}
+    words = [word for word in kernel.pieces[0].signature.split() if word in kinds]
+    for word, value in zip(words, arguments, strict=True):
+        array = np.asarray(value)
+        if array.dtype != kinds[word] or not array.flags.c_contiguous or (array is value) == (word == "int"):
+            raise TypeError(f"A kernel's `{word}` cannot be {value!r}.")
+
+
 def launcher(kernel: Kernel) -> Launch:
     from sddenet.kernels.compiler.nvidia import simulate
 
@@ -22,6 +32,7 @@ def launcher(kernel: Kernel) -> Launch:
     plan, tiling = [np.array(kernel.plan)] if kernel.plan else [], kernel.tiling
 
     def launch(blocks: int, *arguments: Any) -> None:
+        _check_arguments(kernel, arguments)
         values = [
             Rows(value.reshape(-1)) if isinstance(value, np.ndarray) else int(value) for value in (*plan, *arguments)
         ]

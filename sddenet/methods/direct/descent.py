@@ -12,6 +12,7 @@ from typing import Any, cast
 import numpy as np
 
 from sddenet.engine import new_engine
+from sddenet.engine.foresight import foresee
 from sddenet.evaluation.divergence import explain
 from sddenet.methods.calibration import held_at, restandardise
 from sddenet.methods.method import Context, restored
@@ -93,6 +94,9 @@ class Descent:
         settings, policy, units = self.settings, first, None
         if isinstance(policy, Network):
             policy, units = first_policy(self.model, policy, settings, self.given)
+        factors = [self._batch_factor(self.schedule.round_at(end - 1)) for end in self.schedule.ends]
+        batches = [math.ceil(settings.batch_size * factor / self.context.ranks.size) for factor in factors]
+        foresee(self.model, policy, self.context.device, settings.dtype, batches, units)
         # Before the pilots, refuse a policy that does not fit the problem or the memory.
         new_engine(self.model, policy, self.context.device, settings.dtype, settings.batch_size, training=True)
         found = footing(self.workshop, may_grow=not policy.network.plain)
@@ -256,7 +260,7 @@ class Descent:
         state = self.state
         going_on = state.iteration < self.schedule.ends[-1]
         finite = 2 * skipped <= min(interval, state.iteration)
-        state.flat = not self.stepper.optimiser.state()["square"].any()
+        state.flat = not self.stepper.optimiser.state()["square"].sum()  # CuPy would compile `any` for seconds
         scores = self.validation.curve.run(self.stepper.engine)
         point = self.validation.point(state.iteration, scores)
         if finite and going_on and state.optimiser != "adam" and self._is_wild(point):
