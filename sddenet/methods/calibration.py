@@ -53,11 +53,17 @@ def starting_map(policy: Policy, control: Array, scales: Array, clipped: bool = 
     return OutputMap(unit.maps, offset, scale, np.nan_to_num(gain, nan=1.0), shift, low, high)
 
 
+def _columns(values: Array) -> Array:
+    """From (paths, steps, size), a column for each component. Unless each is contiguous, NumPy is slow to sum them."""
+    paths, steps, size = values.shape
+    return np.asfortranarray(values.reshape(paths * steps, size))
+
+
 def _standardiser(policy: Policy, paths: Recording) -> Standardiser:
     """For the observations on these paths."""
-    paths_count, steps, _ = paths.inputs.shape
-    seen = paths.inputs.reshape(paths_count * steps, -1) / policy.inputs.inverse_scale + policy.inputs.centre
-    seen = seen[(abs(seen) < LARGEST_INPUT).all(axis=1)]
+    seen = _columns(paths.inputs) / policy.inputs.inverse_scale + policy.inputs.centre
+    if not (usable := (abs(seen) < LARGEST_INPUT).all(axis=1)).all():
+        seen = seen[usable]
     return Standardiser.of(seen, fallback=1 / policy.inputs.inverse_scale) if len(seen) else policy.inputs
 
 
@@ -96,9 +102,10 @@ def restandardise(pilot: Pilot, policy: Policy) -> Policy:
     """The same function, with inputs and outputs standardised on the paths that it now produces."""
     paths, outputs = pilot.record(policy), policy.outputs
     with np.errstate(all="ignore"):
-        mapped = (paths.u.mean(axis=(0, 1)) - outputs.offset) / outputs.scale
+        applied = _columns(paths.u)
+        mapped = (applied.mean(axis=0) - outputs.offset) / outputs.scale
         slope = abs(outputs.scale) * np.choose(outputs.maps, [1.0, -np.expm1(-mapped), mapped * (1 - mapped), 1.0])
-        wanted = np.nan_to_num(paths.u.std(axis=(0, 1)) / (slope * outputs.gain), nan=1.0)
+        wanted = np.nan_to_num(applied.std(axis=0) / (slope * outputs.gain), nan=1.0)
     most = np.where(outputs.maps == controls.SIGMOID, LARGEST_SIGMOID_GAIN / outputs.gain, LARGEST_REGAIN)
     factor = np.clip(_alike(policy, wanted), 1 / LARGEST_REGAIN, most)
     changed = _with_inputs(policy, _standardiser(policy, paths)).with_outputs(gain=outputs.gain * factor)

@@ -19,6 +19,7 @@ from .heaps import require_whole_heaps
 
 FORMAT, VERSION = "sddenet", 2
 CHECKSUM = "_crc32"  # ends the name of the attribute that holds a text attribute's
+ONE_CHUNK = 2**20  # bytes of an array that is stored whole, which is quicker than letting h5py choose its chunks
 _VERSION_1_RULES = "midpoint", "trapezoid"
 _DAMAGE = OSError, LookupError, TypeError, ValueError, AttributeError, RuntimeError, OverflowError, SystemError
 
@@ -87,9 +88,10 @@ def reading(path: str | os.PathLike[str], *kinds: str) -> Iterator[h5py.File]:
 
 def put_array(group: h5py.Group, name: str, values: Any, *dimensions: str) -> None:
     values = np.asarray(values)
-    dataset = group.create_dataset(name, data=values, fletcher32=values.size > 0, track_times=False)
-    for axis, label in zip(dataset.dims, dimensions, strict=False):
-        axis.label = label
+    chunks = values.shape if 0 < values.nbytes <= ONE_CHUNK else None
+    dataset = group.create_dataset(name, data=values, chunks=chunks, fletcher32=values.size > 0, track_times=False)
+    for axis, label in enumerate(dimensions[: values.ndim]):
+        h5py.h5ds.set_label(dataset.id, axis, label.encode())
 
 
 def put_json(group: h5py.Group, name: str, value: Any) -> None:
