@@ -1,8 +1,7 @@
-"""Problems with a symmetry or a shape that a network can keep exactly.
+"""Problems with a symmetry that a network can keep exactly.
 
 sddenet train --problem examples/networks.py:Spread --policy deepset
 sddenet train --problem examples/networks.py:Fleet --policy deepset
-sddenet solve --problem examples/networks.py:Put --network convex
 """
 
 from dataclasses import dataclass
@@ -76,33 +75,5 @@ class Fleet(sd.Problem):
         return 4 * np.var(positions) + np.mean(positions) ** 2
 
 
-@dataclass
-class Put(sd.PDE):
-    """A put that can be exercised at each time of the grid. Its value is convex in the price x."""
-
-    strike: float = 1.0
-    rate: float = 0.05
-    sigma: float = 0.2
-    horizon: float = 1.0
-    steps: int = 50
-    start: float = 1.0
-
-    def drift(self, t, x):
-        return self.rate * x
-
-    def diffusion(self, t, x):
-        return self.sigma * x
-
-    def driver(self, t, x, y, z):
-        return -self.rate * y
-
-    def terminal(self, x):
-        return np.maximum(self.strike - x, 0.0)
-
-    def obstacle(self, t, x):
-        return self.terminal(x)
-
-
 if __name__ == "__main__":
     print(sd.train(Spread(), sd.DeepSet()))
-    print(sd.solve(Put(), network=sd.Convex()))

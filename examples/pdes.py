@@ -1,6 +1,7 @@
-"""PDEs with known values, from Huré, Pham & Warin and from Germain, Pham & Warin, a wave and two options.
+"""PDEs with known values, from Huré, Pham & Warin and from Germain, Pham & Warin, a wave and three options.
 
 sddenet solve --problem examples/pdes.py:Bounded --method dbdp1 --set dim=10
+sddenet solve --problem examples/pdes.py:Put --network convex
 """
 
 from dataclasses import dataclass
@@ -140,15 +141,15 @@ class FisherWave(sd.PDE):
 
 
 @dataclass
-class Call(sd.PDE):
-    """A Black-Scholes call on the price x. The strike is three standard deviations out of the money."""
+class BlackScholes(sd.PDE):
+    """An option on the price x, but for its payoff."""
 
-    strike: float = 188.0
+    strike: float = 1.0
     rate: float = 0.05
     sigma: float = 0.2
     horizon: float = 1.0
     steps: int = 50
-    start: float = 100.0
+    start: float = 1.0
 
     def drift(self, t, x):
         return self.rate * x
@@ -158,6 +159,25 @@ class Call(sd.PDE):
 
     def driver(self, t, x, y, z):
         return -self.rate * y
+
+
+@dataclass
+class Put(BlackScholes):
+    """It can be exercised at each time of the grid. Its value is convex in the price."""
+
+    def terminal(self, x):
+        return np.maximum(self.strike - x, 0.0)
+
+    def obstacle(self, t, x):
+        return self.terminal(x)
+
+
+@dataclass
+class Call(BlackScholes):
+    """The strike is three standard deviations out of the money."""
+
+    strike: float = 188.0
+    start: float = 100.0
 
     def terminal(self, x):
         return np.maximum(x - self.strike, 0.0)

@@ -13,8 +13,8 @@ import numpy as np
 
 import sddenet as sd
 from bench.harness import report
-from examples.networks import Fleet, Put, Spread
-from examples.pdes import AmericanPut
+from examples.networks import Fleet, Spread
+from examples.pdes import AmericanPut, Put
 from sddenet.problems import HJB, Merton
 
 from .pdes import AllenCahn100

@@ -10,8 +10,7 @@ from hypothesis import strategies as st
 from value_cases import check_derivatives, differences, random_fit
 
 import sddenet as sd
-from examples.networks import Put
-from examples.pdes import AmericanPut
+from examples.pdes import AmericanPut, Put
 from sddenet.cli.main import main
 from sddenet.methods.pde.curvature import curvature_sign
 from sddenet.model.pde import Equation
