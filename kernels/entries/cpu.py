@@ -29,9 +29,10 @@ from sddenet.kernels.language.primitives import (
     tile_width,
 )
 from sddenet.kernels.layout import PHASE, PHASE_SIZE, PLAN, RESULT_ROWS, Job, Tile
-from sddenet.kernels.rollout.loop import Function, rollout
+from sddenet.kernels.rollout.loop import Function, own_paths, rollout
 from sddenet.kernels.rollout.population import Pool, average, run_phase
 from sddenet.kernels.targets.cpu.gradients import unpack
+from sddenet.kernels.targets.cpu.tails import gathered, pays_to_gather
 from sddenet.kernels.targets.cpu.tiles import Tape
 
 
@@ -56,25 +57,31 @@ SPINS = 2_000  # about a millisecond: longer than the gap between two training s
 
 
 @inline
-def _job(o: Any) -> Job:
-    return Job(o.key0, o.key1, o.first, o.count, o.paired, o.history_stride, o.source, o.risk, o.backward, o.recording)
+def _job(o: Any, backward: int) -> Job:
+    return Job(o.key0, o.key1, o.first, o.count, o.paired, o.history_stride, o.source, o.risk, backward, o.recording)
 
 
 @inline
-def _memory(o: Any, share: int, slot: int, index: int, each: int, rows: Rows, reals: Rows, ints: Rows) -> Any:
-    """Tile number `index` and its tape. It works in the `slot`, and if it is recorded, leaves its paths in its own."""
-    plan, kept = struct_at(pointer(o.ints, ints), PLAN), index if o.recording else slot
-    tile = Tile(
+def _tile(o: Any, slot: int, index: int, policy: int, results: Rows, reals: Rows, ints: Rows) -> Tile:
+    """Tile number `index`. It works in the `slot`, and if it is recorded, leaves its paths in its own."""
+    plan = struct_at(pointer(o.ints, ints), PLAN)
+    return Tile(
         plan,
         pointer(o.ints, ints),
         pointer(o.reals, reals),
-        pointer(o.weights, reals)[index // each * plan.weight_count :],
-        pointer(o.paths, rows)[kept * plan.paths_size :],
-        pointer(o.scratch, rows)[slot * plan.scratch_size :],
-        pointer(o.results, rows)[index * RESULT_ROWS :],
+        pointer(o.weights, reals)[policy * plan.weight_count :],
+        pointer(o.paths, results)[(index if o.recording else slot) * plan.paths_size :],
+        pointer(o.scratch, results)[slot * plan.scratch_size :],
+        results,
     )
-    frames, saved = pointer(o.frames, rows)[slot * o.frames_size :], pointer(o.saved, rows)[kept * o.saved_size :]
-    return tile, Tape(frames, o.mask, pointer(o.sums, rows)[share * o.sums_size :], saved, o.saved_rows, o.shift)
+
+
+@inline
+def _tape(o: Any, share: int, slot: int, index: int, wanted: bool, rows: Rows) -> Tape:
+    """Likewise. One that is not `wanted` keeps only the latest two frames."""
+    frames, sums = pointer(o.frames, rows)[slot * o.frames_size :], pointer(o.sums, rows)[share * o.sums_size :]
+    saved = pointer(o.saved, rows)[(index if o.recording else slot) * o.saved_size :]
+    return Tape(frames, o.mask if wanted else 1, sums, saved, o.saved_rows if wanted else 0, o.shift)
 
 
 @inline
@@ -96,15 +103,28 @@ def _end_share(o: Any, share: int, slot: int, rows: Rows, ints: Rows) -> None:
 
 @inline
 def run_paths(o: Any, share: int, later: int, rows: Rows, reals: Rows, ints: Rows) -> None:
-    width = tile_width(rows)
+    """The share's tiles, and then any that are gathered from their tail."""
+    plan, width, results = struct_at(pointer(o.ints, ints), PLAN), tile_width(rows), pointer(o.results, rows)
     each = (o.count + width - 1) // width
-    tiles = each * o.policies
+    first, last = each * o.policies * share // o.shares, each * o.policies * (share + 1) // o.shares
+    numbers = pointer(o.reals, reals)[plan.numbers :]
+    gathering = o.backward and not o.recording and pays_to_gather(o.risk, numbers, last - first)
+    spare = pointer(o.scratch, rows)[(share + 1) * plan.scratch_size - RESULT_ROWS :]
     _begin_share(o, share, rows)
-    for index in range(tiles * share // o.shares, tiles * (share + 1) // o.shares):
-        tile, tape = _memory(o, share, share, index, each, rows, reals, ints)
+    unseen = first * width
+    for index in range(first, 2 * last - first if gathering else last):
+        tail = index >= last
+        wanted, own_results = tail or not gathering, spare if tail else results[index * RESULT_ROWS :]
+        tile = _tile(o, share, index, 0 if tail else index // each, own_results, reals, ints)
+        job = _job(o, o.backward if wanted else 0)
+        path, part = own_paths(tile, job, index % each * width)
+        if tail:
+            path, part, count, unseen = gathered(results, unseen, min(last * width, o.count))
+            if count == 0:
+                break
         rollout(
-            tile, tape, _job(o), pointer(o.history, reals), pointer(o.noise, reals), index % each * width,
-            function(o.observe), function(o.cell), function(o.step), function(o.terminal),
+            tile, _tape(o, share, share, index, wanted, rows), job, pointer(o.history, reals), pointer(o.noise, reals),
+            path, part, function(o.observe), function(o.cell), function(o.step), function(o.terminal),
         )  # fmt: skip
     _end_share(o, share, share, rows, ints)
 
@@ -126,9 +146,11 @@ def _run_gang(
                 numbers[row * populations + p :], numbers[phase.taken * populations :], values[p * members :], members
             )
     for own in range(begin, end):
-        tile, tape = _memory(o, share, share * o.gang + own - begin, policy * each + own, each, rows, reals, ints)
+        slot, index = share * o.gang + own - begin, policy * each + own
+        tile = _tile(o, slot, index, policy, pointer(o.results, rows)[index * RESULT_ROWS :], reals, ints)
         run_phase(
-            tile, tape, _job(o), pointer(o.history, reals), pointer(o.noise, reals), own * width, program, phase,
+            tile, _tape(o, share, slot, index, True, rows), _job(o, o.backward),
+            pointer(o.history, reals), pointer(o.noise, reals), own * width, program, phase,
             Pool(pool[turn % 2 * o.pool_size + own :], tiles, scalars(means), populations),
             function(o.observe), function(o.cell), function(o.step), function(o.terminal),
         )  # fmt: skip

@@ -25,7 +25,7 @@ from sddenet.kernels.language.primitives import (
     tile_width,
 )
 from sddenet.kernels.layout import BLOCK, PHASE, PLAN, RESULT_ROWS, Job, Tile
-from sddenet.kernels.rollout.loop import Function, rollout
+from sddenet.kernels.rollout.loop import Function, own_paths, rollout
 from sddenet.kernels.rollout.population import Pool, average, chain_count, run_phase
 from sddenet.kernels.targets.cuda.tiles import Tape, copy_tile, forget_weights
 from sddenet.kernels.targets.cuda.warps import outer_products, warp_count, warp_index
@@ -71,10 +71,10 @@ def _memory(ints: Rows, reals: Rows, weights: Rows, frames: Rows, paths: Rows, s
         sync()
     index = (place.policy + place.rank) * place.tiles + place.tile
     paths, scratch = paths[index * plan.paths_size * width :], scratch[index * plan.scratch_size * width :]
-    own_paths = own_path(on_chip(paths, block.paths_at) if block.paths_at >= 0 else paths)
+    own_rows = own_path(on_chip(paths, block.paths_at) if block.paths_at >= 0 else paths)
     own_scratch = own_path(on_chip(scratch, block.scratch_at) if block.scratch_at >= 0 else scratch)
     weights = weights[place.policy * block.packed_size :]
-    tile = Tile(plan, ints, reals, weights, own_paths, own_scratch, own_scratch[block.results :])
+    tile = Tile(plan, ints, reals, weights, own_rows, own_scratch, own_scratch[block.results :])
     forget_weights(tile, block)
     wanted = job.backward + job.recording > 0 and place.rank == 0
     return tile, Tape(block, frames[place.tile * block.kept * width :], block.kept * place.tiles * width, wanted)
@@ -104,8 +104,8 @@ def run_block(
     training = struct_at(ints[struct_at(ints, PLAN).block :], BLOCK).training
     job = Job(key0, key1, first, count, paired, history_stride, source, risk, backward * training, recording)
     tile, tape = _memory(ints, reals, weights, frames, paths, scratch, job)
-    start = _place(ints, job, tile_width(paths)).tile * tile_width(paths)
-    rollout(tile, tape, job, history, noise, start, observe, cell, step, terminal)
+    path, share = own_paths(tile, job, _place(ints, job, tile_width(paths)).tile * tile_width(paths))
+    rollout(tile, tape, job, history, noise, path, share, observe, cell, step, terminal)
     _report(tile, tape, job, paths, results)
 
 

@@ -313,12 +313,11 @@ def own_paths(tile: Tile, job: Job, start: int) -> tuple[Word, Any]:
 
 @inline
 def rollout(
-    tile: Tile, tape: Any, job: Job, history: Rows, noise: Rows, start: int,
+    tile: Tile, tape: Any, job: Job, history: Rows, noise: Rows, path: Word, share: Any,
     observe: Function, cell: Function, step: Function, terminal: Function,
 ) -> None:  # fmt: skip
-    """Run the tile whose first path is number `start` of the launch."""
+    """Run a tile of the launch's paths. `path` and `share` are as from `own_paths`."""
     plan, parts = tile.plan, Parts(0, 0, 0)
-    path, share = own_paths(tile, job, start)
     load_history(tile, job, history, path >> job.paired)
     if job.source == EVEN:
         load_even_noise(tile, job, path)

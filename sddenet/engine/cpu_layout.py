@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from typing import NamedTuple
 
-from sddenet.kernels.layout import GRADIENT_FRAMES, LayerStorage
+from sddenet.kernels.layout import GRADIENT_FRAMES, RESULT_ROWS, LayerStorage
 
 from .plan import Plan
 
@@ -42,9 +42,9 @@ def gradient_storage(plan: Plan, width: int) -> tuple[list[LayerStorage], int]:
 
 
 def scratch_rows(plan: Plan, width: int) -> int:
-    """The plan's own, then a panel, and then lists of a layer's rows and columns, which take four bytes each."""
+    """The plan's own, a panel, lists of a layer's rows and columns at four bytes each, and a tail's results."""
     listed = max((layer.rows + layer.cols for layer in plan.layers), default=0)
-    return plan.rows.ring + GRADIENT_FRAMES * width + math.ceil(listed / width) + 1
+    return plan.rows.ring + GRADIENT_FRAMES * width + math.ceil(listed / width) + 1 + RESULT_ROWS
 
 
 class TapeLayout(NamedTuple):
