@@ -1,9 +1,9 @@
 """Checks of the compiled CUDA build that need no GPU. The simulator must be off, so tests run this as a script.
 
-`assemble SM` compiles the paper's six configurations, `cluster` a candidate of tuning, and `features SM,SM CASE ...`
-all the kernels of some cases. `emulate CASE ...` runs the IR that goes to NVIDIA's compiler on CPU threads instead,
-which covers what the simulator replaces: the intrinsics, the warps' products, alignment and the order of the kernel's
-arguments.
+`assemble SM` compiles the paper's six configurations, `cluster` a candidate of tuning, `features SM,SM CASE ...` all
+the kernels of some cases, and `every` those of all cases for all cards. `emulate CASE ...` runs the IR that goes to
+NVIDIA's compiler on CPU threads instead, which covers what the simulator replaces: the intrinsics, the warps' products,
+alignment and the order of the kernel's arguments.
 """
 
 import ctypes
@@ -98,19 +98,39 @@ def cluster():
     return _report(building.rollout_kernel(plan, block), limits.capability) | {"held": block.shape.held}
 
 
+def _feature_reports(card, name):
+    """A case's name may end in ":scoring" or ":sensitivities"."""
+    (problem, network, _), use = CASES[name.partition(":")[0]], name.partition(":")[2]
+    (model, policy), limits = built(problem(), network), Limits(divmod(card, 10), 40, 63 * 1024, 2**33)
+    plan = make_plan(variant(model, differentiated=use == "sensitivities"), policy, "float32")
+    kernels = kernels_of(plan, choose_block(plan, 4096, use != "scoring", limits), limits)
+    for source, law in Sampler(model, 0, "", "float32", traced=True).laws.items():
+        kernels[source] = building.draws_kernel(law.formulas, limits)
+    return {
+        f"{name}, {kind}, sm_{card}": _report(kernel, limits.capability)
+        for kernel, kind in {kernel: kind for kind, kernel in kernels.items()}.items()
+    }
+
+
 def features(cards, *cases):
-    """Each case for one of the cards, in turn. A case's name may end in ":scoring" or ":sensitivities"."""
+    """Each case for one of the cards, in turn."""
     reports = {}
     for card, name in zip(itertools.cycle(map(int, cards.split(","))), cases):
-        (problem, network, _), use = CASES[name.partition(":")[0]], name.partition(":")[2]
-        (model, policy), limits = built(problem(), network), Limits(divmod(card, 10), 40, 63 * 1024, 2**33)
-        plan = make_plan(variant(model, differentiated=use == "sensitivities"), policy, "float32")
-        kernels = kernels_of(plan, choose_block(plan, 4096, use != "scoring", limits), limits)
-        for source, law in Sampler(model, 0, "", "float32", traced=True).laws.items():
-            kernels[source] = building.draws_kernel(law.formulas, limits)
-        for kernel, kind in {kernel: kind for kind, kernel in kernels.items()}.items():
-            reports[f"{name}, {kind}, sm_{card}"] = _report(kernel, limits.capability)
+        reports |= _feature_reports(card, name)
     return reports
+
+
+def every(cards="75,80,86,89,90,100,120", *cases):
+    """Each case for each card, which takes many minutes. Returns how many kernels differ, and those that spill."""
+    spilled = {}
+    for case in cases or [*CASES, "lstm:scoring", "family:sensitivities"]:
+        for card in map(int, cards.split(",")):
+            for name, report in _feature_reports(card, case).items():
+                assert report["cubin"] == b"\x7fELF".hex() and report["atomics"] == 0, name
+                print(name, report, file=sys.stderr, flush=True)
+                if any(report["spilled"][1:]):
+                    spilled[name] = report["spilled"][1]
+    return {"kernels": _report.cache_info().currsize, "bytes spilled": spilled}
 
 
 class Warp:
@@ -218,5 +238,5 @@ def emulate(case, dtype, paths, hidden, shape="null"):
 
 
 if __name__ == "__main__":
-    commands = {one.__name__: one for one in (assemble, cluster, features, emulate)}
+    commands = {one.__name__: one for one in (assemble, cluster, features, every, emulate)}
     print(json.dumps(commands[sys.argv[1]](*sys.argv[2:])))

@@ -19,7 +19,7 @@ from typing import Any
 from llvmlite import ir
 from numba.core import cgutils
 
-from sddenet.kernels.targets.cuda.warps import BAND, MOST_BANDS, PATCH_COLS, STRIP, WARP, Tiling
+from sddenet.kernels.targets.cuda.warps import BAND, PATCH_COLS, STRIP, WARP, Tiling
 
 from .lanes import ELEMENTS, FUSE, INT32, INT64, call
 
@@ -129,7 +129,7 @@ class Warp:
         """A branch for each number of bands, so that every sum has a register. A constant leaves only its own."""
         done = self.builder.append_basic_block("done")
         switch = self.builder.switch(bands, done)
-        for count in range(1, MOST_BANDS + 1):
+        for count in range(1, self.tiling.most_bands + 1):
             case = self.builder.append_basic_block(f"bands{count}")
             switch.add_case(INT64(count), case)
             self.builder.position_at_end(case)

@@ -13,7 +13,6 @@ import numpy as np
 from sddenet.kernels.language.primitives import Rows, inline, thread, thread_count, thread_index
 
 WARP, BAND, STRIP = 32, 16, 8
-MOST_BANDS = 4  # that a warp takes at once
 PATCH_COLS = 32
 OVERRUN = 16 * BAND * STRIP  # numbers that a warp may fetch, and not use, beyond the last band
 
@@ -28,6 +27,11 @@ class Tiling(NamedTuple):
     ahead: int  # strips of weights that a warp has on their way
     cluster: int = 1  # blocks that each run the whole tile, but only their share of its products
     held: bool = False  # whether weights may lie in shared memory
+
+    @property
+    def most_bands(self) -> int:
+        """That a warp takes at once. Without tensor cores, the factors that threads exchange need registers too."""
+        return 4 if self.tensor_cores else 2
 
 
 def packed_shape(rows: int, depth: int, bands: int) -> tuple[int, int]:

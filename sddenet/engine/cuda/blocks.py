@@ -11,7 +11,7 @@ from sddenet.engine.plan import Plan
 from sddenet.kernels import layout
 from sddenet.kernels.layout import BlockPlaces, Layer, LayerStorage
 from sddenet.kernels.targets.cuda import warps
-from sddenet.kernels.targets.cuda.warps import BAND, MOST_BANDS, PATCH_COLS, WARP, Tiling
+from sddenet.kernels.targets.cuda.warps import BAND, PATCH_COLS, WARP, Tiling
 from sddenet.support.checks import Array
 
 WIDE = 16
@@ -174,7 +174,7 @@ def packing(plan: Plan, block: Block) -> Array:
     return indices
 
 
-def patches(plan: Plan) -> tuple[Array, Array, int]:
+def patches(plan: Plan, tiling: Tiling) -> tuple[Array, Array, int]:
     """Rows of `PATCH` that cover the gradient, from the tape and from an opening, and the most uses of any weight.
 
     Each further use of a weight goes to a further copy of the gradient.
@@ -184,7 +184,7 @@ def patches(plan: Plan) -> tuple[Array, Array, int]:
     for index, layer in enumerate(plan.layers):
         rows, cols, opens = layer.rows, layer.cols, index >= sizes.product_count
         first, own = 0 if opens else layer.first - _first_taped(plan), uses[layer.weights :][: rows * cols]
-        pieces = -(-rows // (BAND * MOST_BANDS))
+        pieces = -(-rows // (BAND * tiling.most_bands))
         height = -(-rows // (BAND * pieces)) * BAND
         for r in range(layer.repeats):
             start, target, source = (

@@ -98,7 +98,7 @@ class CudaEngine(Engine):
         if plan.in_phases:
             self._programs = [xp.asarray(program(sizes, plan.exchanges, back).ints) for back in (False, True)]
         if "gradient" in self._kernels:
-            *tables, self._uses = patches(plan)
+            *tables, self._uses = patches(plan, self.block.tiling)
             self._patches, self._opening_patches = map(xp.asarray, tables)
 
     @functools.cached_property

@@ -49,7 +49,8 @@ def candidates(plan: Plan, paths: int, limits: Limits) -> list[Shape]:
         shapes.append(usual._replace(width=2 * usual.width))
         for width in usual.width, 2 * usual.width:
             cluster = min(2 ** ((limits.processors // -(-paths // width)).bit_length() - 1), LARGEST_CLUSTER)
-            shapes += [Shape(width, usual.threads, cluster, held) for held in (False, True) if cluster > 1]
+            threads = min(usual.threads, 256) if width >= 8 else usual.threads  # wide sums need the registers
+            shapes += [Shape(width, threads, cluster, held) for held in (False, True) if cluster > 1]
     return [shape for shape in dict.fromkeys(shapes) if is_possible(plan, paths, limits, shape)]
 
 
