@@ -1,11 +1,17 @@
 """The package's use of the real CuPy, on `hollow_driver`. It needs the cuda13 extra and no GPU, and runs as a script.
 
 It prints, for each named check, what the driver counted, and raises if CuPy or the driver refuses anything.
+`cold PROBLEM` instead times all that the default command compiles up to its first validation. For that, SDDENET_CACHE
+and CUPY_CACHE_DIR have to name empty folders.
 """
 
+import contextlib
 import gc
 import json
+import os
 import sys
+import time
+from collections import defaultdict
 from unittest import mock
 
 from hollow_driver import Driver
@@ -20,7 +26,7 @@ import numpy as np  # noqa: E402
 from cuda_cases import CASES, Everything, built  # noqa: E402
 
 import sddenet as sd  # noqa: E402
-from sddenet.engine import ahead, new_engine  # noqa: E402
+from sddenet.engine import ahead, cache, new_engine  # noqa: E402
 from sddenet.engine.cuda import card  # noqa: E402
 from sddenet.engine.device import choose_device  # noqa: E402
 from sddenet.methods.stepper import Stepper  # noqa: E402
@@ -96,10 +102,47 @@ def commands():
     return dict(DRIVER.counts)
 
 
-if __name__ == "__main__":
+def cold(problem):
+    """Processor seconds. Each chore of another process runs alone, after those whose pieces it would wait for."""
+    seconds = defaultdict(list)
+
+    def one_by_one(chores, cores):
+        for chore in reversed(chores):
+            if chore := [task for task in chore if not task.is_built]:
+                before = sum(os.times()[2:4])
+                ahead._launch(chore).wait()
+                what = f"{chore[0].function.__name__} of {len(chore)}"
+                seconds[f"other processes, {what}"].append(sum(os.times()[2:4]) - before)
+
+    def timed(name, function):
+        def call(*arguments, **keywords):
+            before, result = time.thread_time(), function(*arguments, **keywords)
+            if (spent := time.thread_time() - before) > 0.01:
+                seconds[name].append(spent)
+            return result
+
+        return mock.patch.object(sys.modules[function.__module__], function.__name__, call)
+
+    cupy.cuda.set_allocator(None)
+    seconds["this process, imports"].append(time.thread_time())
+    with (
+        mock.patch.object(ahead, "start", one_by_one),
+        timed("this process, our pieces", cache.fetch),
+        timed("this process, CuPy's kernels", cupy.cuda.compiler._compile_module_with_cache),
+        contextlib.suppress(SystemExit),
+    ):
+        sd.train(sd.problems.BUILT_IN[problem](), device="cuda", threads=2, callback=sys.exit)
+    return {name: {"sum": round(sum(each), 2), "each": np.round(each, 2).tolist()} for name, each in seconds.items()}
+
+
+def _checked(names):
     checks = {one.__name__: one for one in (features, steps, leaks, commands)}
     with mock.patch.object(card, "cubin", lambda *_: b"never run"), mock.patch.object(ahead, "start"):
-        try:
-            print(json.dumps({name: checks[name]() for name in sys.argv[1:] or checks}))
-        finally:
-            assert not DRIVER.faults, DRIVER.faults
+        return {name: checks[name]() for name in names or checks}
+
+
+if __name__ == "__main__":
+    try:
+        print(json.dumps(cold(sys.argv[2]) if sys.argv[1:2] == ["cold"] else _checked(sys.argv[1:])))
+    finally:
+        assert not DRIVER.faults, DRIVER.faults
