@@ -4,8 +4,10 @@ from __future__ import annotations
 
 import dataclasses
 import itertools
+import os
 import subprocess
 import sys
+import tempfile
 import time
 import traceback
 from collections.abc import Callable, Iterable
@@ -15,7 +17,7 @@ from pathlib import Path
 import numpy as np
 
 import sddenet as sd
-from bench.harness import parity, report
+from bench.harness import commands, parity, report
 from bench.harness.cases import Case
 from bench.rivals.ours import Ours
 from bench.speed import steps
@@ -162,6 +164,14 @@ def dbdp2(device: str) -> None:
 def hybrid_now(device: str) -> None:
     started = time.perf_counter()
     _require_near("Hybrid-Now", started, sd.train(NoisyControl(steps=5), method="hybrid", device=device).test.gap)
+
+
+def cold_start(device: str, problem: str) -> None:
+    with tempfile.TemporaryDirectory() as folder:
+        os.environ["CUPY_CACHE_DIR"] = str(Path(folder, "cupy"))
+        options = f"--problem={problem}", f"--device={device}", f"--out={Path(folder, 'run.h5')}"
+        finished = commands.sddenet("train", *options, cache=Path(folder, "kernels"))
+    print(f"{finished.output}From empty caches, the whole command took {finished.seconds:.1f} s.")
 
 
 def mean_field_steps(device: str, out: str) -> None:

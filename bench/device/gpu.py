@@ -28,7 +28,7 @@ from sddenet.engine.device import DTYPES, choose_device, core_count
 from . import jobs, splitting
 
 # When each stage has to be over, in seconds. The checks run side by side, and the rest alone.
-CHECKS_END, TUNING_END, COMMANDS_END, STEPS_END, END = 120, 200, 240, 435, 470
+CHECKS_END, TUNING_END, COMMANDS_END, STEPS_END, END = 120, 200, 255, 440, 470
 REHEARSAL_PACE = 4  # times those, as a rehearsal compiles as it goes
 SANITIZERS = ("memcheck", "racecheck", "initcheck")
 WATCHED_FEATURES = "population", "resampled", "fourier"
@@ -105,10 +105,12 @@ def _timings(device: str, frameworks: Sequence[str], folder: Path) -> Iterator[t
     for name in (*PAPER, jobs.MEAN_FIELD) if real else [jobs.TOY.name]:
         out = next(files)
         yield Part(f"shapes, {name}", _module("bench.device.shapes", device, name, out), out, not real), TUNING_END
+    problem = "lq" if real else "consumption"
     for where in dict.fromkeys(["cpu", device]):
-        out, problem = next(files), "lq" if real else "consumption"
+        out = next(files)
         command = _module("bench", "accuracy", f"--device={where}", f"--problem={problem}", "--seeds=1", f"--out={out}")
         yield Part(f"the default command on {where}", command, out), COMMANDS_END
+    yield Part("the same from cold", _module("bench.device.checks", "cold_start", device, problem)), COMMANDS_END
     sizes = [f"--batch={batch}" for batch in jobs.BATCHES] if real else ["--batch=16", "--case=consumption-mlp"]
     out, rivals = next(files), [f"--rival={name}" for name in frameworks]
     command = _module(
@@ -123,7 +125,7 @@ def _save(out: Path, device: str, rows: list[Row], parts: list[Part]) -> None:
     """A group for each part that has written tables."""
     report.save(out, {"parts": rows}, device=device, split_method=splitting.METHOD)
     with h5py.File(out, "a") as target:
-        for part in parts:
+        for part in (part for part in parts if part.out):
             with suppress(OSError), h5py.File(part.out) as source:  # it may have been stopped before or while writing
                 source.copy("/", target, part.name)
 

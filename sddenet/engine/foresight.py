@@ -35,11 +35,11 @@ def foresee(
     from .cuda import building, card, engine  # here, as they need CuPy
 
     limits, plans = card.current_limits(), [make_plan(model, policy, dtype)]
-    first = building.chores(engine.kernels_for(plans[0], batches[0], True, limits), limits.capability)
-    is_new = not first[0][0].is_built
-    ahead.start([first[0], *pilots, *first[1:]], device.threads)
-    if not is_new:
-        return
+    needed = engine.kernels_for(plans[0], batches[0], True, limits)
+    if building.is_built(needed[0], limits.capability):
+        return ahead.start(pilots, device.threads)
+    longest, *others = building.chores(needed, limits.capability)
+    ahead.start([longest, *pilots, *others], device.threads)
     if units:
         wider = replace(policy.network, hidden=units)
         plans.append(make_plan(model, new_policy(model, wider, True, np.random.default_rng(0)), dtype))

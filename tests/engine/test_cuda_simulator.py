@@ -142,9 +142,10 @@ def test_a_winner_is_used_for_its_own_sizes_unless_it_is_damaged(monkeypatch, tm
 
 
 @pytest.mark.slow
-def test_many_candidates_run_as_each_does_alone(monkeypatch):
+def test_many_candidates_run_as_each_does_alone(monkeypatch, races):
     card(monkeypatch, threads=2, shared=64)
     assert many_mismatch("lstm", SIMULATED, 3) < 1e-12
+    assert races == []
 
 
 def test_sensitivities_match_the_cpu(monkeypatch, races):
@@ -153,8 +154,9 @@ def test_sensitivities_match_the_cpu(monkeypatch, races):
     assert races == []
 
 
-def test_the_optimisers_products_are_numpys():
+def test_the_optimisers_products_are_numpys(races):
     assert product_mismatch(SIMULATED) < 1e-14
+    assert races == []
 
 
 @pytest.mark.slow

@@ -114,6 +114,10 @@ def cubin(kernel: Kernel, capability: tuple[int, int]) -> bytes:
     return cache.fetch(_cubin_name(kernel, capability), "", lambda _: assemble(kernel, capability).cubin)
 
 
+def is_built(kernel: Kernel, capability: tuple[int, int]) -> bool:
+    return cache.holds(_cubin_name(kernel, capability))
+
+
 def chores(kernels: Iterable[Kernel], capability: tuple[int, int]) -> list[Chore]:
     """Each rollout is one. Beside the first, whose body takes longest, go its other pieces and all small kernels."""
     tasks = {kernel: Task(_cubin_name(kernel, capability), cubin, (kernel, capability)) for kernel in kernels}

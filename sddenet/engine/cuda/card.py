@@ -19,7 +19,7 @@ from sddenet.model.sampling import Prefetch
 from sddenet.support.checks import Array
 
 from .blocks import RESERVED, Limits
-from .building import Kernel, Launch, chores, cubin
+from .building import Kernel, Launch, chores, cubin, is_built
 
 QUEUED = 4  # launches that the host may be ahead by
 
@@ -109,8 +109,9 @@ class Card:
         graph.launch()
 
     def prepare(self, kernels: list[Kernel]) -> None:
-        """They will be loaded."""
-        ahead.start(chores(kernels, self.limits.capability), self._cores)
+        """The first is a rollout. Once that is built, a run may end before another process is of any use."""
+        if not is_built(kernels[0], self.limits.capability):
+            ahead.start(chores(kernels, self.limits.capability), self._cores)
 
     def load(self, kernel: Kernel) -> Launch:
         return _launcher(kernel, self.limits.capability, self.index)
