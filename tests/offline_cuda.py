@@ -99,11 +99,12 @@ def cluster():
 
 
 def _feature_reports(card, name):
-    """A case's name may end in ":scoring" or ":sensitivities"."""
+    """A case's name may end in ":scoring" or ":sensitivities", or for a shape of tuning's, ":held" or ":wide"."""
     (problem, network, _), use = CASES[name.partition(":")[0]], name.partition(":")[2]
     (model, policy), limits = built(problem(), network), Limits(divmod(card, 10), 40, 63 * 1024, 2**33)
     plan = make_plan(variant(model, differentiated=use == "sensitivities"), policy, "float32")
-    kernels = kernels_of(plan, choose_block(plan, 4096, use != "scoring", limits), limits)
+    shape = {"held": Shape(4, 256, 2 if card >= 90 else 1, held=True, trims=True), "wide": Shape(32, 256)}.get(use)
+    kernels = kernels_of(plan, choose_block(plan, 4096, use != "scoring", limits, shape), limits)
     for source, law in Sampler(model, 0, "", "float32", traced=True).laws.items():
         kernels[source] = building.draws_kernel(law.formulas, limits)
     return {
@@ -123,7 +124,7 @@ def features(cards, *cases):
 def every(cards="75,80,86,89,90,100,120", *cases):
     """Each case for each card, which takes many minutes. Returns how many kernels differ, and those that spill."""
     spilled = {}
-    for case in cases or [*CASES, "lstm:scoring", "family:sensitivities"]:
+    for case in cases or [*CASES, "lstm:scoring", "family:sensitivities", "mlp:held", "mlp:wide"]:
         for card in map(int, cards.split(",")):
             for name, report in _feature_reports(card, case).items():
                 assert report["cubin"] == b"\x7fELF".hex() and report["atomics"] == 0, name
