@@ -51,7 +51,8 @@ class MeanField(FeatureCase):
 
 
 def mean_field(device: str) -> Case:
-    return MeanField(MEAN_FIELD, MEMBERS if device == "cuda" else 64, device=device)
+    """A rehearsal has one thread, as JAX would cut the population in two to share it out."""
+    return MeanField(MEAN_FIELD, MEMBERS, device=device) if device == "cuda" else MeanField(MEAN_FIELD, 64, threads=1)
 
 
 def timed_cases(device: str, name: str) -> list[Case]:
