@@ -31,8 +31,8 @@ from sddenet.kernels.language.primitives import (
 from sddenet.kernels.layout import PHASE, PHASE_SIZE, PLAN, RESULT_ROWS, Job, Tile
 from sddenet.kernels.rollout.loop import Function, own_paths, rollout
 from sddenet.kernels.rollout.population import Pool, average, run_phase
+from sddenet.kernels.rollout.tails import gathered, pays_to_gather
 from sddenet.kernels.targets.cpu.gradients import unpack
-from sddenet.kernels.targets.cpu.tails import gathered, pays_to_gather
 from sddenet.kernels.targets.cpu.tiles import Tape
 
 

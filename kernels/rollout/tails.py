@@ -1,4 +1,4 @@
-"""Under CVaR only the paths in the tail have a gradient. So a share of the batch first runs forward alone.
+"""Under CVaR only the paths in the tail have a gradient. So a CPU's share of the batch first runs forward alone.
 
 The tail's paths are then gathered into tiles of their own, which run forward again and back.
 """
@@ -17,7 +17,8 @@ from sddenet.kernels.language.primitives import (
     where,
 )
 from sddenet.kernels.layout import PENALTY, RESULT_ROWS, RISK_SLOPE, WEIGHT
-from sddenet.kernels.rollout.risk import CVAR
+
+from .risk import CVAR
 
 FORWARD_SHARE = 0.45  # of a tile's whole work
 
