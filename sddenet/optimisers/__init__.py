@@ -13,4 +13,4 @@ class Choice(NamedTuple):
     pace: float  # its learning rate, as a multiple of the schedule's
 
 
-OPTIMISERS = {"soap": Choice(partial(Soap, beta1=0.8, damping=1e-4), 2.0), "adam": Choice(clipped_adam, 1.0)}
+OPTIMISERS = {"soap": Choice(partial(Soap, beta1=0.8, damping=1e-4, slowest=4), 2.0), "adam": Choice(clipped_adam, 1.0)}

@@ -20,6 +20,7 @@ from .base import Optimiser
 LONGEST_SIDE = 512  # of a matrix that has its axes found, as that costs the side's cube
 EARLY_TURNS = 3, 7  # steps, as the first axes come from one gradient
 MEMORY = 0.95  # of the running covariances, which take in every other gradient
+TURNS_EACH = 3  # intervals between turns, after which a descent that may slow down first does
 
 
 def refresh_interval(shapes: Iterable[tuple[int, ...]]) -> int:
@@ -73,11 +74,12 @@ class Soap:
     """An `Optimiser`. Its inner Adam works on the latest move alone, in the rotated axes.
 
     `damping` is a share of the gradient's size. Without it, rounding picks the axes that no gradient has yet shown.
+    As the steps add up, turns and the covariances' updates come up to `slowest` times less often.
     """
 
     portable = False
 
-    def __init__(self, engine: Engine, beta1: float = 0.9, damping: float = 0.0) -> None:
+    def __init__(self, engine: Engine, beta1: float = 0.9, damping: float = 0.0, slowest: int = 1) -> None:
         xp = engine.xp
         self._gradient, self._unit, self._move = (xp.zeros_like(engine.weights) for _ in range(3))
         self._adam = Adam(xp, self._move, beta1=beta1, beta2=0.99, epsilon=max(damping, 1e-8), clip=True)
@@ -90,6 +92,7 @@ class Soap:
         )
         self._layers = [_Layer(engine, move.shape, damping) for move in self._moves]
         self._refresh = refresh_interval(move.shape for move in self._moves)
+        self._slowest = slowest
 
     def prepare(self, rate: float, gradient: Any) -> None:
         """Only a turn of the axes waits for the device."""
@@ -97,9 +100,10 @@ class Soap:
         self._least.fill(-rate)
         self._most.fill(rate)
         self._gradient[...], steps = gradient, self._adam.steps
-        if steps % 2 == 1:
+        spacing = min(1 << (steps // (TURNS_EACH * self._refresh)).bit_length(), self._slowest)
+        if steps % (2 * spacing) == 1:
             self._repeat("covariances", self._update_covariances)
-        if steps % self._refresh == 1 or steps in EARLY_TURNS:
+        if steps % (self._refresh * spacing) == 1 or steps in EARLY_TURNS:
             self._turn()
 
     def _factors(self) -> dict[str, Any]:
