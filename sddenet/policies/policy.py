@@ -23,6 +23,7 @@ from sddenet.tracing.graph import Graph, Node
 from sddenet.tracing.parameters import parameters_in
 from sddenet.tracing.terms import STATE, Term, reaching, unique
 
+from . import pipeline
 from .known import Known
 from .networks import MLP, composed
 from .networks.base import Network
@@ -297,6 +298,8 @@ def new_policy(
     own_terms = network.inputs == "observed" and model.observe is None
     terms, windowed = _default_terms(model) if own_terms else ([STATE] if network.inputs == "state" else None, 0)
     network, warm = network.resolved(model, own_terms, random_history)
+    if terms and own_terms and network.heeds_lags:
+        terms += pipeline.on_their_way(terms)
     if terms and own_terms and isinstance(network, composed.Composed):
         network, lags = _with_lags(model, network)
         terms += lags
@@ -305,7 +308,8 @@ def new_policy(
     told = [one.node(model.family) for one in known if not _is_curve(network, one)]
     network = network.arranged(model, [*read.outputs, *told])
     k = np.arange(-warm, model.steps)
-    standard_time = (np.maximum(k, 0) / model.steps - 0.5) * 12**0.5 + np.minimum(k, 0) / max(warm, 1)
+    passed = pipeline.progress(model.steps, model.terms if network.heeds_lags else [])
+    standard_time = (passed[np.maximum(k, 0)] - 0.5) * 12**0.5 + np.minimum(k, 0) / max(warm, 1)
     low, high = (model.low, model.high) if network.bounds is None else np.clip([model.low, model.high], *network.bounds)
     outputs = OutputMap.within(low, high, network.output)
     clock = k * model.h if network.plain else standard_time

@@ -105,6 +105,11 @@ class Network:
         return 0
 
     @property
+    def heeds_lags(self) -> bool:
+        """Whether its inputs and its clock allow for the lags of the control; see `policies.pipeline`."""
+        return False
+
+    @property
     def activation_code(self) -> int:
         return 0
 

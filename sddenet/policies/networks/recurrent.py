@@ -24,12 +24,14 @@ Stepped = tuple[Array, Array, Array]
 class Recurrent(Network):
     """A cell of `hidden` units, which reads the last `warmup` of the history before it acts.
 
-    The output layer's gains on the inputs are polynomials in time, of degree `trend`.
+    The output layer's gains on the inputs are polynomials in time, of degree `trend`. With `pipeline`, it also reads
+    the control's integral over each of its lags, and its clock jumps when a lag no longer fits before the horizon.
     """
 
     hidden: int | None = None
     warmup: float | None = None
     trend: int | None = None
+    pipeline: bool | None = None
     family = "recurrent"
 
     def __post_init__(self) -> None:
@@ -40,6 +42,8 @@ class Recurrent(Network):
             checks.number("warmup", self.warmup, 0)
         if self.trend is not None:
             object.__setattr__(self, "trend", checks.whole("trend", self.trend, 0, HIGH_TREND))
+        if not isinstance(self.pipeline, bool | None):
+            raise TypeError(f"pipeline must be True or False, not {self.pipeline!r}.")
 
     def resolved(self, model: Model, own_terms: bool, random_history: bool) -> tuple[Network, int]:
         if self.warmup is not None:
@@ -52,7 +56,12 @@ class Recurrent(Network):
         if trend is None and not (self.hidden or self.plain or model.stationary):
             observed = model.observe.size if model.observe else sum(map(model.term_size, model.terms))
             trend = min(LOW_TREND if units == FEWEST_UNITS else HIGH_TREND, TREND_ROWS // (observed + 2))
-        return replace(self, hidden=units, warmup=warm * model.h, trend=trend or 0), warm
+        pipeline = not (self.hidden or self.plain) if self.pipeline is None else self.pipeline
+        return replace(self, hidden=units, warmup=warm * model.h, trend=trend or 0, pipeline=pipeline), warm
+
+    @property
+    def heeds_lags(self) -> bool:
+        return bool(self.pipeline)
 
     def _cell(self, inputs: int) -> Cell:
         raise NotImplementedError
@@ -72,8 +81,9 @@ class Recurrent(Network):
         return np.concatenate(rows), carry, memory
 
     def settings(self) -> dict[str, Any]:
-        """A policy from format 1 has no `trend`, and is saved again without one."""
-        return {name: value for name, value in super().settings().items() if (name, value) != ("trend", None)}
+        """A policy from format 1 has no `trend` or `pipeline`, and is saved again without them."""
+        absent = ("trend", None), ("pipeline", None)
+        return {name: value for name, value in super().settings().items() if (name, value) not in absent}
 
     def seeded(self, state_dim: int) -> int:
         return min(state_dim, self.units) if self.plain else 0
