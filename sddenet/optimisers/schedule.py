@@ -15,6 +15,7 @@ from functools import cached_property
 # Iterations, and multiples of the batch. Once rounds stop getting longer, their batches double instead. That costs less
 # per path, and keeps clipping from hiding the tails of a heavy-tailed problem.
 ROUNDS = (100, 0.5), (100, 0.5), (200, 0.5), (400, 1), (800, 1), (1600, 1), (2000, 2), (2000, 4), (2000, 8)
+LARGEST_BATCH = ROUNDS[-1][1]
 ROUGH_ROUNDS = 3  # that come before the search
 SHORT_ROUND = 250  # iterations of a search's descents; the peak rate falls with the fourth root of a longer round
 SHARP_ROUND, SHARPENING = 5, 15  # slopes narrow until this round ends, over the last 14 fifteenths of the way

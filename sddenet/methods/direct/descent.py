@@ -6,7 +6,7 @@ import math
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any, cast
 
 import numpy as np
@@ -23,8 +23,9 @@ from sddenet.model.sampling import Sampler
 from sddenet.model.traced import Model
 from sddenet.optimisers import OPTIMISERS, Choice
 from sddenet.optimisers.adam import textbook_adam
+from sddenet.optimisers.schedule import LARGEST_BATCH
 from sddenet.policies.networks import Network
-from sddenet.policies.policy import Policy
+from sddenet.policies.policy import Policy, constant_policy
 from sddenet.results.result import CurvePoint
 from sddenet.support.checks import Array
 from sddenet.support.errors import REMEDY, DivergenceError
@@ -42,6 +43,8 @@ from .workshop import Workshop
 
 WILD = 3.0  # times the loss's size: once SOAP makes it this much worse than at the start, Adam takes over again
 JUMP_BATCH = 4  # times the batch, as only the paths near a jump feel its slope
+NOISY_BATCH = 2  # likewise: where noise hides the gains, more paths do as much as more steps, and cost less
+CRAWL = 3.0  # gains that fall by less from one round to the next show a network that is too narrow
 SETBACKS = 3  # rounds that may end worse than they began; each halves the rate
 RETREATS = 3  # times that a diverging run goes back and cuts its rate to a third, before it gives up
 
@@ -90,11 +93,17 @@ class Descent:
         state = self.state
         return Search(self.workshop, state.best.network, state.constant, cast(Array, state.scales), self.given.rule)
 
+    @property
+    def full_network(self) -> Network:
+        """With the units that it may yet be widened to."""
+        network = self.state.best.network
+        return replace(network, hidden=self.search_state.units or network.hidden)
+
     def start(self, first: Network | Policy) -> None:
         settings, policy, units = self.settings, first, None
         if isinstance(policy, Network):
-            policy, units = first_policy(self.model, policy, settings, self.given)
-        factors = [self._batch_factor(self.schedule.round_at(end - 1)) for end in self.schedule.ends]
+            policy, units = first_policy(self.workshop, policy, self.given, bool(self.smoother.jumps))
+        factors = [self._batch_factor(self.schedule.round_at(end - 1), False) for end in self.schedule.ends]
         batches = [math.ceil(settings.batch_size * factor / self.context.ranks.size) for factor in factors]
         foresee(self.model, policy, self.context.device, settings.dtype, batches, units)
         # Before the pilots, refuse a policy that does not fit the problem or the memory.
@@ -102,6 +111,8 @@ class Descent:
         found = footing(self.workshop, may_grow=not policy.network.plain)
         scales = found.scales
         if isinstance(first, Network) and not first.plain:
+            if found.pilot.model.steps < self.model.steps:
+                policy, units = first_policy(self.workshop, first, self.given, troubled=True)
             policy, scales, search_state = opened(self.workshop, policy, self.given, found)
             self.search_state = replace(search_state, units=units)
         optimiser, even = settings.optimiser, settings.preset is None
@@ -115,10 +126,12 @@ class Descent:
             self._check_precision(policy)
         self._begin(policy)
         watch = self.validation.curve
+        scores = watch.run(self.stepper.engine)
         with np.errstate(all="ignore"):
-            self.state.start_loss = float(watch.losses(watch.run(self.stepper.engine)).mean())
-        self._revive()
-        self.curve = (self.validation.point(0, watch.run(self.stepper.engine)),)
+            self.state.start_loss = float(watch.losses(scores).mean())
+        if self._revive():
+            scores = watch.run(self.stepper.engine)
+        self.curve = (self.validation.point(0, scores),)
 
     def checkpoint(self) -> dict[str, Any]:
         return (
@@ -134,9 +147,11 @@ class Descent:
         self.stepper = self._new_stepper(checkpoint["current"], self.state.reviewed)
         self.stepper.restore(checkpoint)
 
-    def _batch_factor(self, span: range) -> float:
+    def _batch_factor(self, span: range, noisy: bool) -> float:
         factor = self.schedule.batch_factor(span)
-        return max(factor, JUMP_BATCH) if self.smoother.jumps and self.schedule.iterations is None else factor
+        if self.smoother.jumps and self.schedule.iterations is None:
+            return max(factor, JUMP_BATCH)
+        return min(NOISY_BATCH * factor, LARGEST_BATCH) if noisy else factor
 
     def _optimiser(self, iteration: int) -> Choice:
         return OPTIMISERS["adam" if self.state.gentle and iteration < self.schedule.ends[0] else self.state.optimiser]
@@ -145,9 +160,8 @@ class Descent:
         """For the round of that iteration. The paper has textbook Adam, and independent paths."""
         settings, context, paper = self.settings, self.context, self.settings.preset is not None
         sampler = Sampler(self.model, settings.seed, "train", self.dtype, paired=not paper, even=self.state.even)
-        batch = math.ceil(
-            first_batch(settings.batch_size, sampler) * self._batch_factor(self.schedule.round_at(iteration))
-        )
+        factor = self._batch_factor(self.schedule.round_at(iteration), self.state.noisy)
+        batch = math.ceil(first_batch(settings.batch_size, sampler) * factor)
         new_optimiser = textbook_adam if paper else self._optimiser(iteration).new
         return Stepper(
             self.smoother.smoothed(self.model, self.softness), sampler, policy, context.device, batch, new_optimiser,
@@ -291,10 +305,11 @@ class Descent:
         causes = (explain(stepper.engine, stepper.sampler, range(stepper.batch), i, stepper.batch) for i in latest)
         return next(filter(None, causes), "the paths were finite, but the gradient through them was not")
 
-    def _revive(self) -> None:
+    def _revive(self) -> bool:
         if policy := revived(self.pilot, self.stepper):
             self.state.revived += 1
             self._begin(policy)
+        return policy is not None
 
     def may_end(self, span: range) -> bool:
         """Whether the run may end with this round, before its longest."""
@@ -308,9 +323,13 @@ class Descent:
         if schedule.steps:
             judgement = self.validation.judge_curve(self.curve, self.stepper.engine)
         else:
-            round_ = Round(len(span) * self._batch_factor(span), self.search_state.hard, may_end, automatic and last)
+            effort = len(span) * self._batch_factor(span, state.noisy)
+            round_ = Round(effort, self.search_state.hard, may_end, automatic and last, state.sure_gain)
             judgement = self.validation.judge_round(state.best, policy, state.start_loss, round_)
-        state.levelled_off = judgement.levelled_off
+        state.crawling = 0 < state.sure_gain < CRAWL * judgement.sure_gain
+        state.levelled_off, state.sure_gain = judgement.levelled_off, judgement.sure_gain
+        if automatic and span.stop == schedule.rough_end:
+            state.noisy = judgement.noisy
         state.travel = sum(self._rate(iteration, span) for iteration in span)
         if not judgement.worse:
             state.best = policy
@@ -327,12 +346,16 @@ class Descent:
         best = self.state.best
         if self.state.setbacks and self.smoother.jumps and is_searchable(best):
             best = trimmed(self.workshop, best, self.dtype)
-        held = held_at(best, self.state.constant)
-        return (held, True) if self.workshop.is_worse(best, self.workshop.losses(held)) else (best, False)
+        constant = self.state.constant
+        if self.workshop.is_worse(best, self.workshop.losses(constant_policy(self.model, constant))):
+            return held_at(best, constant), True
+        return best, False
 
     def _next_round(self) -> None:
-        if self.state.iteration >= self.schedule.rough_end and self.search_state.adapts:
-            self._make(self.search.adapt)
+        iteration, rough_end = self.state.iteration, self.schedule.rough_end
+        if iteration >= rough_end and self.search_state.adapts and not self.searching:
+            gaining = iteration > rough_end or self.state.levelled_off is False
+            self._make(partial(self.search.adapt, gaining=gaining, crawling=self.state.crawling))
         best = self.state.best
         fixed = best.network.plain or best.network.slope_bound  # a bound goes by the scales
         self._check_precision(best)

@@ -19,6 +19,7 @@ from sddenet.methods.calibration import initialise_scaling
 from sddenet.model.sampling import has_random_history
 from sddenet.optimisers.schedule import SHORT_ROUND
 from sddenet.policies.networks import Network
+from sddenet.policies.networks.base import FEWEST_UNITS
 from sddenet.policies.policy import Policy, constant_policy, new_policy
 from sddenet.support.checks import Array
 from sddenet.tracing.graph import Graph
@@ -214,6 +215,7 @@ class Search:
             rivals = FEWEST_RIVALS
         log.debug("The best scout: %.6g against %.6g; %d rivals", scouted, loss, rivals)
         if rivals:  # who get lessons as well as a round
+            best, state = self._widened(best, state, FEWEST_UNITS)
             best = self.workshop.trained(best, SHORT_ROUND)
         return best, replace(state, losses=(self.workshop.loss(best),), rivals=rivals)
 
@@ -269,12 +271,20 @@ class Search:
         hard = bool(state.rivals) or bool(workshop.smoother.jumps) or softness.hinge_widths is not None
         return Move(best, replace(state, hard=hard, losses=losses, compared=bool(workshop.smoother.jumps)), softness)
 
-    def adapt(self, best: Policy, state: SearchState, softness: Softness) -> Move:
-        """Between rounds: widen a network that is not linear, and try without feedback if its paths are chaotic."""
+    def _widened(self, best: Policy, state: SearchState, units: int) -> tuple[Policy, SearchState]:
+        """To so many units, if it has fewer and may have more."""
+        if state.units is None or best.network.hidden >= units:
+            return best, state
+        self.network = replace(best.network, hidden=units)
+        return widened(best, self.fresh(self.workshop)), replace(
+            state, units=None if units == state.units else state.units
+        )
+
+    def adapt(self, best: Policy, state: SearchState, softness: Softness, gaining: bool, crawling: bool) -> Move:
+        """Between rounds: widen a network that needs it, and try without feedback if its paths are chaotic."""
         workshop = replace(self.workshop, softness=softness)
-        if state.units is not None and not is_linear(workshop.pilot, best):
-            self.network = replace(best.network, hidden=state.units)
-            best, state = widened(best, self.fresh(workshop)), replace(state, units=None)
+        if state.units is not None and (gaining or state.hard) and (crawling or not is_linear(workshop.pilot, best)):
+            best, state = self._widened(best, state, state.units)
         if state.compared or not is_chaotic(workshop, best):
             return Move(best, state, softness)
         best, feedback = compared(workshop, best)

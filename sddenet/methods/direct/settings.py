@@ -47,7 +47,7 @@ def _start(problem: Problem, policy: Any, preset: str | None) -> Network | Polic
 
 def _default_batch(problem: Problem, risk: Risk | None) -> int:
     """A tail needs enough paths in it, and so does the edge of a family."""
-    of_tail = min(round(risk.slope / 5), 64) if isinstance(risk, CVaR) else 1
+    of_tail = min(max(round(risk.slope / 2.5), 1), 64) if isinstance(risk, CVaR) else 1
     return BATCH * max(of_tail, FAMILY if isinstance(problem, Problem) and Family(problem).known else 1)
 
 

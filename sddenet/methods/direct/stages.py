@@ -82,7 +82,13 @@ class Stages:
         model, penalty = thinned(self.model, members), self.model.penalty
         steps = first_steps(model) if model.stationary else model.steps
         if model.finds_penalty:
-            pilot = Pilot(model.over(steps), self.settings.seed, self.settings.risk, self.context.poll)
+            pilot = Pilot(
+                model.over(steps),
+                self.settings.seed,
+                self.settings.risk,
+                self.context.poll,
+                self.context.device.threads,
+            )
             penalty = self.context.ranks.on_first(lambda: first_penalty(pilot))
         self._begin(StageState(steps, penalty, isinstance(first, Policy), members=members), first, self.origin)
 
@@ -139,7 +145,7 @@ class Stages:
     def _restart(self, **changes: Any) -> None:
         state, best = self.state, self.descent.state.best
         changed = replace(state, restarts=state.restarts + 1, previewed=False, **changes)
-        self._begin(changed, best if state.goes_on else best.network, self.origin)
+        self._begin(changed, best if state.goes_on else self.descent.full_network, self.origin)
 
     def _check_members(self) -> None:
         state, context, best = self.state, self.context, self.descent.state.best
@@ -150,7 +156,7 @@ class Stages:
             self.state = replace(state, enough=True)
         elif self.settings.schedule.iterations is None:
             more = members_from(self.model, GROWTH * state.members) % self.model.population
-            self._begin(replace(state, members=more), best if state.goes_on else best.network, self.origin)
+            self._begin(replace(state, members=more), best if state.goes_on else self.descent.full_network, self.origin)
         else:
             self.state = replace(state, enough=False)
 

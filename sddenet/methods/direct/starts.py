@@ -28,9 +28,9 @@ from sddenet.tracing.graph import Graph
 from .growth import FEWEST_STEPS, over_steps, tame_steps
 from .imitation import scaled_for
 from .search import SearchState, is_searchable
-from .settings import Settings
 from .stabilising import holds, stabilised
 from .tailoring import default_network
+from .widening import FIRST_UNITS
 from .workshop import Workshop
 
 OVERFLOWING = 1e50  # a state this large fails by its size, and not by leaving some function's range
@@ -92,14 +92,15 @@ def read_start(model: Model, given: Any) -> Start:
     return Start(constant=control)
 
 
-def first_policy(model: Model, network: Network, settings: Settings, start: Start) -> tuple[Policy, int | None]:
+def first_policy(workshop: Workshop, network: Network, start: Start, troubled: bool) -> tuple[Policy, int | None]:
     """With the units that it may be widened to. It starts narrow if its width was left open, and a search will come."""
-    random_history = has_random_history(model)
+    model, settings, random_history = workshop.model, workshop.settings, has_random_history(workshop.model)
     policy = new_policy(model, network, random_history, generator(settings.seed, "weights"))
     free = network.hidden is None and settings.schedule.iterations is None and all(part is None for part in start)
-    if not (free and network.family == "recurrent" and is_searchable(policy)) or policy.network.hidden == FEWEST_UNITS:
+    units = FEWEST_UNITS if troubled else FIRST_UNITS
+    if not (free and network.family == "recurrent" and is_searchable(policy)) or policy.network.hidden == units:
         return policy, None
-    narrow = replace(policy.network, hidden=FEWEST_UNITS)
+    narrow = replace(policy.network, hidden=units)
     return new_policy(model, narrow, random_history, generator(settings.seed, "weights")), policy.network.hidden
 
 

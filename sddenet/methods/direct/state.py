@@ -25,6 +25,9 @@ class DescentState:
     setbacks: int = 0
     revived: int = 0
     levelled_off: bool | None = None
+    sure_gain: float = 0.0  # the latest round's, less its error
+    noisy: bool = False  # whether the last rough round's gain was lost in the noise
+    crawling: bool = False  # whether that fell only a little from the one before
     done: bool = False
     widened: bool = False  # whether float32 gave way to float64
     flat: bool = False  # whether the round's gradients have all been zero

@@ -28,16 +28,20 @@ log = logging.getLogger("sddenet")
 CURVE_PATHS, PRESET_CURVE_PATHS = 512, 256
 ROUND_PATHS, MOST_ROUND_PATHS = 2048, 2**17  # for judging a round, the first per SHORT_ROUND iterations
 RETRIAL = 4  # times the paths
+CLEAR = 3.0  # standard errors
 NORMAL_RANGE = 3.3  # standard deviations between the quantiles at 5% and 95%
 # Shares of the gain so far or of the loss, whichever is less. A thousand more iterations must promise the first, or on
 # a problem that has proved hard, the second. A run at its longest has levelled off if a round promises under the third.
 SETTLED, SETTLED_HARD, IMMATERIAL = 3e-5, 2e-4, 3e-3
+FALLS = 1.5, 3.5  # from one round's gain to the next one's: the least and the most that are counted on
 PRESET_GAIN = 1e-4  # of the spread or the whole gain: less in the last quarter counts as level
 
 
 class Judgement(NamedTuple):
     levelled_off: bool | None  # None if the round neither gained nor showed that there is nothing to gain
     worse: bool  # significantly, than the best round before
+    sure_gain: float = 0.0  # the gain less its error
+    noisy: bool = False  # whether its error matters, and its gain is not clearly beyond that
 
 
 class Round(NamedTuple):
@@ -45,6 +49,7 @@ class Round(NamedTuple):
     hard: bool  # whether the problem has proved so
     may_end: bool  # whether the run would end if it had levelled off
     last: bool  # of all that an automatic run may have
+    earlier_gain: float = 0.0  # the sure gain of the round before
 
 
 def spread_of(losses: Array, start_loss: float) -> float:
@@ -61,6 +66,13 @@ def _least_promise(losses: Array, tilts: Array | None, start_loss: float, round_
     share = IMMATERIAL if round_.last else (SETTLED_HARD if round_.hard else SETTLED) * math.sqrt(round_.effort / 1000)
     stake = min(start_loss - losses.mean(), abs(losses.mean()))
     return float(max(share * stake, worthwhile_share(round_.effort, round_.hard) * spread_of(losses, start_loss)))
+
+
+def _promise(gain: float, error: float, round_: Round) -> float:
+    """What going on may bring: half as much again, or after a clear gain, the rest of a geometric series."""
+    if round_.hard or gain <= CLEAR * error or round_.earlier_gain <= 0:
+        return max(gain, 0) / 2
+    return gain / (float(np.clip(round_.earlier_gain / gain, *FALLS)) - 1)
 
 
 class Validation:
@@ -98,13 +110,13 @@ class Validation:
             gain, error = mean_and_error(earlier - losses, group=self.sampler.group)
             log.debug("A round gained %.3g ± %.2g, to %.7g", gain, error, losses.mean())
             worse, least = gain < -2 * error, _least_promise(losses, tilts, start_loss, round_)
-            # The next round may bring half as much. A large error means that the policy is still moving.
-            promise = -gain if worse else max(gain, 0) / 2
-            if promise + error / 2 <= least:
-                return Judgement(True, worse)
+            promise = -gain if worse else _promise(gain, error, round_)
+            noisy = error > least and gain < CLEAR * error
+            if promise + error / 2 <= least:  # a large error means that the policy is still moving
+                return Judgement(True, worse, gain - error, noisy)
             if not round_.may_end or promise - error / 2 > least or error / 2 > least * RETRIAL**0.5:
                 break
-        return Judgement(False if gain > 2 * error else None, worse)
+        return Judgement(False if gain > 2 * error else None, worse, gain - error, noisy)
 
     def judge_curve(self, points: Sequence[CurvePoint], engine: Engine) -> Judgement:
         """A preset ends on its last weights, and its curve says whether it was still gaining."""

@@ -1,4 +1,4 @@
-"""A default recurrent network starts narrow, and gets all its units only if its linear gains do not do the work."""
+"""A default recurrent network starts narrow, and is widened once it shows a need for more units."""
 
 from __future__ import annotations
 
@@ -11,6 +11,7 @@ from sddenet.policies.networks.layout import Layout
 from sddenet.policies.policy import Policy
 from sddenet.support.checks import Array
 
+FIRST_UNITS = 8  # a step with them takes half as long as with 16
 LINEAR = 1e-3  # of the controls' variance: at most this much is left by a linear fit at each step
 PATHS_EACH = 2  # that such a fit needs for each of its gains
 

@@ -51,7 +51,7 @@ class Workshop:
 
     @cached_property
     def pilot(self) -> Pilot:
-        return Pilot(self.model, self.settings.seed, self.settings.risk, self.poll)
+        return Pilot(self.model, self.settings.seed, self.settings.risk, self.poll, self.device.threads)
 
     @cached_property
     def _scorer(self) -> Scorer:
