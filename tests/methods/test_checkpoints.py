@@ -167,6 +167,8 @@ def test_stopping_at_every_point_of_the_curve_changes_nothing(out, problem, poli
     assert_array_equal(part.policy.flat_weights(), points[0].policy.flat_weights())
     for _ in points[1:]:
         part = sd.train(problem, callback=lambda point: True, out=out, resume=True, device="cpu")
+    if expected.iterations == 400:  # the search comes after that point, and may end the run
+        part = sd.train(problem, out=out, resume=True, device="cpu")
     assert_same_run(part, expected)
 
 

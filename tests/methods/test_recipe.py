@@ -11,8 +11,11 @@ from sddenet.engine.device import choose_device
 from sddenet.evaluation import economy
 from sddenet.evaluation.scorer import Scorer
 from sddenet.methods.calibration import restandardise
+from sddenet.methods.direct.descent import Descent
+from sddenet.methods.direct.validation import Round, promise_of
 from sddenet.methods.direct.widening import widened
 from sddenet.methods.pilot import Pilot
+from sddenet.methods.stepper import Stepper
 from sddenet.model.sampling import Sampler, generator
 from sddenet.model.traced import Model
 from sddenet.policies.policy import constant_policy, new_policy
@@ -52,7 +55,38 @@ def test_only_a_problem_that_is_not_linear_gets_the_wide_network():
         problem = make(horizon=1.0, steps=8, state_dim=3, control_dim=3, terminal=terminal, **members)
         return sd.train(problem, test_paths=64, device="cpu").policy.network.hidden
 
-    assert (trained(lambda x: x @ x), trained(lambda x: 4 * np.log(1 + x @ x))) == (16, 32)
+    assert (trained(lambda x: x @ x), trained(lambda x: 4 * np.log(1 + x @ x))) == (8, 32)
+
+
+def test_a_problem_that_is_solved_at_once_ends_after_the_rough_rounds():
+    """The best control is 1 - t, at a cost of zero."""
+    problem = make(steps=10, diffusion=lambda t, x, u: 1.0, running=lambda t, x, u: (u[0] + t - 1) ** 2 + 1)
+    result = sd.train(problem, test_paths=64, device="cpu")
+    assert (result.iterations, result.levelled_off) == (400, True)
+    assert result.test.mean == pytest.approx(1.0, abs=1e-5)
+
+
+@pytest.mark.parametrize(("noise", "factor"), [(lambda t, x, u: 0.0, 1), (lambda t, x, u: 3 * u, 2)])
+def test_a_problem_whose_gains_are_lost_in_the_noise_gets_more_paths(noise, factor, monkeypatch):
+    batches, step = {}, Stepper.step
+
+    def noted(self, iteration, rate):
+        batches[iteration] = self.batch
+        step(self, iteration, rate)
+
+    monkeypatch.setattr(Stepper, "step", noted)
+    monkeypatch.setattr(Descent, "_settled_early", False)
+    members = {"history": lambda t, rng, paths: 1.0, "drift": lambda t, x, u: x + u, "terminal": lambda x: x @ x}
+    problem = make(steps=10, diffusion=noise, running=lambda t, x, u: x @ x + u @ u, **members)
+    sd.train(problem, callback=lambda point: point.iteration > 400, test_paths=8, device="cpu")
+    assert (batches[399], batches[400]) == (64, 128 * factor)
+
+
+@pytest.mark.parametrize("fall", [1.5, 2.0, 3.5])
+def test_a_clear_gain_promises_the_rest_of_its_series(fall):
+    round_ = Round(400, hard=False, may_end=True, last=False, earlier_gain=fall)
+    assert promise_of(1.0, 0.01, round_) == pytest.approx(sum(fall**-k for k in range(1, 200)))
+    assert promise_of(1.0, 0.5, round_) == promise_of(1.0, 0.01, round_._replace(hard=True)) == 0.5
 
 
 def test_soap_gets_further_than_adam_which_stays_available():

@@ -335,10 +335,15 @@ class Descent:
             state.best = policy
         elif not judgement.levelled_off:
             state.setbacks += 1
-        state.done = last or bool(may_end and judgement.levelled_off) or (automatic and state.setbacks > SETBACKS)
-        if not state.done:
+        if last or (may_end and judgement.levelled_off) or (automatic and state.setbacks > SETBACKS):
+            self._end()
+        else:
             self._next_round()
-        elif not policy.network.plain:
+
+    def _end(self) -> None:
+        state = self.state
+        state.done = True
+        if not state.best.network.plain:
             state.best, state.held = self.context.ranks.on_first(self._final_policy)
 
     def _final_policy(self) -> tuple[Policy, bool]:
@@ -351,11 +356,21 @@ class Descent:
             return held_at(best, constant), True
         return best, False
 
+    @property
+    def _settled_early(self) -> bool:
+        """Whether the last rough round has levelled off already, on a problem in which the search found no trouble."""
+        state, schedule = self.state, self.schedule
+        due = schedule.iterations is None and state.iteration == schedule.rough_end
+        return due and bool(state.levelled_off) and self.search_state.plain
+
     def _next_round(self) -> None:
         iteration, rough_end = self.state.iteration, self.schedule.rough_end
         if iteration >= rough_end and self.search_state.adapts and not self.searching:
             gaining = iteration > rough_end or self.state.levelled_off is False
             self._make(partial(self.search.adapt, gaining=gaining, crawling=self.state.crawling))
+            if self._settled_early:
+                self._end()
+                return
         best = self.state.best
         fixed = best.network.plain or best.network.slope_bound  # a bound goes by the scales
         self._check_precision(best)

@@ -75,6 +75,11 @@ class SearchState:
         return self.lesson is not None or self.steps is not None
 
     @property
+    def plain(self) -> bool:
+        """Whether it ended without a need for scouts, or for another gradient."""
+        return self.rivals == 0 and not (len(self.losses) or self.hard)
+
+    @property
     def adapts(self) -> bool:
         return self.units is not None or not self.compared
 

@@ -68,7 +68,7 @@ def _least_promise(losses: Array, tilts: Array | None, start_loss: float, round_
     return float(max(share * stake, worthwhile_share(round_.effort, round_.hard) * spread_of(losses, start_loss)))
 
 
-def _promise(gain: float, error: float, round_: Round) -> float:
+def promise_of(gain: float, error: float, round_: Round) -> float:
     """What going on may bring: half as much again, or after a clear gain, the rest of a geometric series."""
     if round_.hard or gain <= CLEAR * error or round_.earlier_gain <= 0:
         return max(gain, 0) / 2
@@ -110,7 +110,7 @@ class Validation:
             gain, error = mean_and_error(earlier - losses, group=self.sampler.group)
             log.debug("A round gained %.3g ± %.2g, to %.7g", gain, error, losses.mean())
             worse, least = gain < -2 * error, _least_promise(losses, tilts, start_loss, round_)
-            promise = -gain if worse else _promise(gain, error, round_)
+            promise = -gain if worse else promise_of(gain, error, round_)
             noisy = error > least and gain < CLEAR * error
             if promise + error / 2 <= least:  # a large error means that the policy is still moving
                 return Judgement(True, worse, gain - error, noisy)
