@@ -89,13 +89,14 @@ class Scorer:
         return [Scores.joined(self.ranks.collect(scores)) for scores in found]
 
     def _in_turn(self, engines: Sequence[Engine]) -> list[Scores]:
-        """Of this rank's paths, as many at a time as the sampler keeps."""
+        """Of this rank's paths, and for several engines as many at a time as the sampler keeps."""
         paths = self.own_paths
         parts: list[list[Scores]] = [[] for _ in engines]
-        for first in paths[:: self.sampler.kept_paths]:
+        length = self.sampler.kept_paths if len(engines) > 1 else max(len(paths), 1)  # a card wants long launches
+        for first in paths[::length]:
             for engine, own in zip(engines, parts, strict=True):
                 engine.poll = self.poll
-                own.append(engine.scores(self.sampler, range(first, min(first + self.sampler.kept_paths, paths.stop))))
+                own.append(engine.scores(self.sampler, range(first, min(first + length, paths.stop))))
         return [Scores.joined(own) for own in parts]
 
     def scores(self, policy: Policy | Rule | Graph, name: str = "the policy") -> Scores:
