@@ -10,7 +10,7 @@ from sddenet.support.checks import Array
 
 Rate = Callable[[float, Array], Array]
 SUBSTEPS = 2, 4, 6, 8, 10
-RELATIVE, ABSOLUTE = 5e-14, 1e-16  # errors of a step
+RELATIVE = 5e-14  # error of a step
 HALVINGS = 60  # by which a step has shrunk to the rounding of its time
 
 
@@ -30,7 +30,7 @@ def _extrapolated(rate: Rate, y: Array, start: float, end: float) -> Array | Non
         previous, row = row, [_midpoint_steps(rate, y, start, end, count)]
         for j, rougher in enumerate(previous):
             row.append(row[j] + (row[j] - rougher) / ((count / SUBSTEPS[i - 1 - j]) ** 2 - 1))
-        if previous and abs(row[-1] - row[-2]).max() <= RELATIVE * abs(y).max() + ABSOLUTE:
+        if previous and abs(row[-1] - row[-2]).max() <= RELATIVE * abs(y if y.any() else row[-1]).max():
             return row[-1]
     return None
 
