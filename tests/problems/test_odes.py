@@ -10,7 +10,9 @@ from sddenet.problems import Consumption
 from sddenet.problems.odes import integrated
 
 
-@pytest.mark.parametrize("settings", [{}, {"gamma": 0.95, "sigma": 0.1}, {"horizon": 40.0, "steps": 5}, {"gamma": 0.999}])
+@pytest.mark.parametrize(
+    "settings", [{}, {"gamma": 0.95, "sigma": 0.1}, {"horizon": 40.0, "steps": 5}, {"gamma": 0.999}]
+)
 def test_consumptions_equation_with_constant_coefficients(settings):
     p = Consumption(**settings)
     power, left = 1 / (1 - p.gamma), np.linspace(p.horizon, 0, p.steps + 1)

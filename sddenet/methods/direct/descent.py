@@ -151,7 +151,7 @@ class Descent:
         factor = self.schedule.batch_factor(span)
         if self.smoother.jumps and self.schedule.iterations is None:
             return max(factor, JUMP_BATCH)
-        return min(NOISY_BATCH * factor, LARGEST_BATCH) if noisy else factor
+        return min(NOISY_BATCH * factor, LARGEST_BATCH) if noisy and not self.search_state.hard else factor
 
     def _optimiser(self, iteration: int) -> Choice:
         return OPTIMISERS["adam" if self.state.gentle and iteration < self.schedule.ends[0] else self.state.optimiser]
