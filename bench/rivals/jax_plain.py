@@ -17,6 +17,7 @@ import numpy as np
 
 from sddenet.model.sampling import Sampler
 from sddenet.model.traced import Model
+from sddenet.policies.networks.base import default_units
 from sddenet.policies.policy import Policy
 from sddenet.tracing.graph import Graph, Node
 from sddenet.tracing.operations import OPERATIONS
@@ -42,7 +43,7 @@ def _operation(node: Node, args: list[Any]) -> Any:
     return args[0].reshape(node.size, -1).max(axis=1) if node.op == "largest" else jnp.interp(*args)
 
 
-def _outputs(graph: Graph, k: Any, known: dict[str, Any]) -> list[Any]:
+def _outputs(graph: Graph, k: Any, known: dict[str, Any], h: float) -> list[Any]:
     """For one path. `known` has this step's control and noise, and each signal's past, latest first."""
 
     def row(table: Any) -> Any:
@@ -58,16 +59,17 @@ def _outputs(graph: Graph, k: Any, known: dict[str, Any]) -> list[Any]:
         elif term.kind == "lag":
             found[node] = known[f"past {term.signal}"][term.steps - (term.signal == "u")]
         else:
-            found[node] = row(term.weights) @ known[f"past {term.signal}"][: term.weights.shape[1]]
+            weights = term.point_weights(h)[None] if term.weights is None else term.weights
+            found[node] = row(weights) @ known[f"past {term.signal}"][: weights.shape[1]]
     return [found[node] for node in graph.outputs]
 
 
 class PlainLoop:
-    """Its LSTM has the size and the observation of `ours`."""
+    """Its LSTM has the observation of `ours`, and the size that that may grow to."""
 
     def __init__(self, model: Model, ours: Policy, seed: int) -> None:
         jax.config.update("jax_enable_x64", True)  # for the test; training is in float32
-        self.model, self.observation, self.units = model, ours.observation(model), ours.layout.cell.hidden
+        self.model, self.observation, self.units = model, ours.observation(model), default_units(model)
         terms = [*model.terms, *self.observation.terms]
         self.reach = {s: max([1, *(term.steps + (s == "x") for term in terms if term.signal == s)]) for s in "xu"}
         history = Sampler(model, seed, "train", "float64").draws(0, HISTORIES).history
@@ -89,11 +91,12 @@ class PlainLoop:
         def advance(carry: Any, inputs: Any) -> Any:
             (past, h, c), (k, dw) = carry, inputs
             clock = jnp.array([k / model.steps, 1.0], dtype)
-            i, f, g, o = jnp.split(jnp.concatenate([h, *_outputs(self.observation, k, past), clock]) @ weights[0], 4)
+            seen = _outputs(self.observation, k, past, model.h)
+            i, f, g, o = jnp.split(jnp.concatenate([h, *seen, clock]) @ weights[0], 4)
             c = jax.nn.sigmoid(f) * c + jax.nn.sigmoid(i) * jnp.tanh(g)
             h = jax.nn.sigmoid(o) * jnp.tanh(c)
             u = self._control(h @ weights[1][:-1] + weights[1][-1])
-            running, violation, x = _outputs(model.step, k, past | {"u": u, "noise": dw})
+            running, violation, x = _outputs(model.step, k, past | {"u": u, "noise": dw}, model.h)
             newest = {"past x": x, "past u": u}
             past = {name: jnp.concatenate([newest[name][None].astype(dtype), past[name][:-1]]) for name in past}
             return (past, h, c), model.h * (model.sign * running + (k > 0) * model.penalty * violation)
@@ -101,7 +104,7 @@ class PlainLoop:
         past = {"past x": history, "past u": jnp.asarray(model.past_controls(self.reach["u"])[::-1], dtype)}
         zeros = jnp.zeros(self.units, dtype)
         (past, _, _), costs = jax.lax.scan(advance, (past, zeros, zeros), (jnp.arange(model.steps), noise))
-        final, violation = _outputs(model.terminal, 0, past)
+        final, violation = _outputs(model.terminal, 0, past, model.h)
         return costs.sum() + (model.sign * final + model.h * model.penalty * violation)[0]
 
     def loss(self, weights: Any, key: Any, paths: int = BATCH) -> Any:

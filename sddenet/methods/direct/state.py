@@ -26,8 +26,8 @@ class DescentState:
     revived: int = 0
     levelled_off: bool | None = None
     sure_gain: float = 0.0  # the latest round's, less its error
-    noisy: bool = False  # whether the last rough round's gain was lost in the noise
     crawling: bool = False  # whether that fell only a little from the one before
+    noisy: bool = False  # whether the last rough round's gain was lost in the noise
     done: bool = False
     widened: bool = False  # whether float32 gave way to float64
     flat: bool = False  # whether the round's gradients have all been zero
