@@ -15,7 +15,8 @@ from functools import cached_property
 # Iterations, and multiples of the batch. Once rounds stop getting longer, their batches double instead. That costs less
 # per path, and keeps clipping from hiding the tails of a heavy-tailed problem.
 ROUNDS = (100, 0.5), (100, 0.5), (200, 0.5), (400, 1), (800, 1), (1600, 1), (2000, 2), (2000, 4), (2000, 8)
-LARGEST_BATCH = ROUNDS[-1][1]
+JUMP_BATCH = 4  # the least multiple where there are jumps, as only the paths near one feel its slope
+NOISY_BATCH = 2  # times a round's own: where noise hides the gains, more paths do as much as more steps, and cost less
 ROUGH_ROUNDS = 3  # that come before the search
 SHORT_ROUND = 250  # iterations of a search's descents; the peak rate falls with the fourth root of a longer round
 SHARP_ROUND, SHARPENING = 5, 15  # slopes narrow until this round ends, over the last 14 fifteenths of the way
@@ -52,8 +53,13 @@ class Schedule:
         """The iteration at which the search challenges the descent."""
         return self.ends[0 if self.iterations else ROUGH_ROUNDS - 1]
 
-    def batch_factor(self, span: range) -> float:
-        return 1 if self.iterations else ROUNDS[self.ends.index(span.stop)][1]
+    def batch_factor(self, span: range, jumps: bool, noisy: bool) -> float:
+        if self.iterations:
+            return 1
+        factor, largest = ROUNDS[self.ends.index(span.stop)][1], ROUNDS[-1][1]
+        if jumps:
+            return max(factor, JUMP_BATCH)
+        return min(NOISY_BATCH * factor, largest) if noisy else factor
 
     def rate(self, iteration: int, span: range) -> float:
         if self.steps:

@@ -23,7 +23,6 @@ from sddenet.model.sampling import Sampler
 from sddenet.model.traced import Model
 from sddenet.optimisers import OPTIMISERS, Choice
 from sddenet.optimisers.adam import textbook_adam
-from sddenet.optimisers.schedule import LARGEST_BATCH
 from sddenet.policies.networks import Network
 from sddenet.policies.policy import Policy, constant_policy
 from sddenet.results.result import CurvePoint
@@ -39,12 +38,10 @@ from .state import DescentState
 from .thinning import first_batch
 from .trimming import trimmed
 from .validation import Round, Validation
+from .widening import crawls
 from .workshop import Workshop
 
 WILD = 3.0  # times the loss's size: once SOAP makes it this much worse than at the start, Adam takes over again
-JUMP_BATCH = 4  # times the batch, as only the paths near a jump feel its slope
-NOISY_BATCH = 2  # likewise: where noise hides the gains, more paths do as much as more steps, and cost less
-CRAWL = 3.0  # gains that fall by less from one round to the next show a network that is too narrow
 SETBACKS = 3  # rounds that may end worse than they began; each halves the rate
 RETREATS = 3  # times that a diverging run goes back and cuts its rate to a third, before it gives up
 
@@ -103,9 +100,7 @@ class Descent:
         settings, policy, units = self.settings, first, None
         if isinstance(policy, Network):
             policy, units = first_policy(self.workshop, policy, self.given, bool(self.smoother.jumps))
-        factors = [self._batch_factor(self.schedule.round_at(end - 1), False) for end in self.schedule.ends]
-        batches = [math.ceil(settings.batch_size * factor / self.context.ranks.size) for factor in factors]
-        foresee(self.model, policy, self.context.device, settings.dtype, batches, units)
+        self._foresee(policy, units)
         # Before the pilots, refuse a policy that does not fit the problem or the memory.
         new_engine(self.model, policy, self.context.device, settings.dtype, settings.batch_size, training=True)
         found = footing(self.workshop, may_grow=not policy.network.plain)
@@ -119,6 +114,12 @@ class Descent:
         self.state = DescentState(policy, policy, found.constant, scales, optimiser=optimiser, even=even)
         self.state.gentle = self.given.constant is not None
         self._open(policy)
+
+    def _foresee(self, policy: Policy, units: int | None) -> None:
+        settings, context, schedule = self.settings, self.context, self.schedule
+        factors = [self._batch_factor(schedule.round_at(end - 1), noisy=False) for end in schedule.ends]
+        batches = [math.ceil(settings.batch_size * factor / context.ranks.size) for factor in factors]
+        foresee(self.model, policy, context.device, settings.dtype, batches, units)
 
     def _open(self, policy: Policy) -> None:
         """Make this the policy at iteration 0."""
@@ -148,10 +149,7 @@ class Descent:
         self.stepper.restore(checkpoint)
 
     def _batch_factor(self, span: range, noisy: bool) -> float:
-        factor = self.schedule.batch_factor(span)
-        if self.smoother.jumps and self.schedule.iterations is None:
-            return max(factor, JUMP_BATCH)
-        return min(NOISY_BATCH * factor, LARGEST_BATCH) if noisy and not self.search_state.hard else factor
+        return self.schedule.batch_factor(span, bool(self.smoother.jumps), noisy and not self.search_state.hard)
 
     def _optimiser(self, iteration: int) -> Choice:
         return OPTIMISERS["adam" if self.state.gentle and iteration < self.schedule.ends[0] else self.state.optimiser]
@@ -326,7 +324,7 @@ class Descent:
             effort = len(span) * self._batch_factor(span, state.noisy)
             round_ = Round(effort, self.search_state.hard, may_end, automatic and last, state.sure_gain)
             judgement = self.validation.judge_round(state.best, policy, state.start_loss, round_)
-        state.crawling = 0 < state.sure_gain < CRAWL * judgement.sure_gain
+        state.crawling = crawls(state.sure_gain, judgement.sure_gain)
         state.levelled_off, state.sure_gain = judgement.levelled_off, judgement.sure_gain
         if automatic and span.stop == schedule.rough_end:
             state.noisy = judgement.noisy

@@ -14,6 +14,11 @@ from sddenet.support.checks import Array
 FIRST_UNITS = 8  # a step with them takes half as long as with 16
 LINEAR = 1e-3  # of the controls' variance: at most this much is left by a linear fit at each step
 PATHS_EACH = 2  # that such a fit needs for each of its gains
+CRAWL = 3.0  # a network with enough units has its rounds' gains fall by more than this factor
+
+
+def crawls(earlier_gain: float, gain: float) -> bool:
+    return 0 < earlier_gain < CRAWL * gain
 
 
 def is_linear(pilot: Pilot, policy: Policy) -> bool:
