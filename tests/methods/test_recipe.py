@@ -13,7 +13,7 @@ from sddenet.evaluation.scorer import Scorer
 from sddenet.methods.calibration import restandardise
 from sddenet.methods.direct.descent import Descent
 from sddenet.methods.direct.validation import Round, promise_of
-from sddenet.methods.direct.widening import widened
+from sddenet.methods.direct.widening import Gains, needed_units, widened
 from sddenet.methods.pilot import Pilot
 from sddenet.methods.stepper import Stepper
 from sddenet.model.sampling import Sampler, generator
@@ -56,6 +56,23 @@ def test_only_a_problem_that_is_not_linear_gets_the_wide_network():
         return sd.train(problem, test_paths=64, device="cpu").policy.network.hidden
 
     assert (trained(lambda x: x @ x), trained(lambda x: 4 * np.log(1 + x @ x))) == (8, 32)
+
+
+@pytest.mark.parametrize(
+    ("curved", "gains", "units"),
+    [
+        (True, Gains(lasting=False, crawling=True, far=True), 8),
+        (True, Gains(lasting=True, crawling=False, far=False), 48),
+        (False, Gains(lasting=True, crawling=False, far=False), 8),
+        (False, Gains(lasting=True, crawling=False, far=True), 16),
+        (False, Gains(lasting=True, crawling=True, far=False), 48),
+    ],
+)
+def test_the_units_follow_the_gains_and_the_policys_shape(curved, gains, units):
+    policy = random_policy(SMALL, sd.LSTM(8, trend=2))
+    first = policy.layout.one + 1 - policy.layout.output.source
+    policy.weights["output"][:, first : first + 8] *= 10 * curved  # the columns that read the cell
+    assert needed_units(Pilot(Model(SMALL), 0, None), policy, 48, gains) == units
 
 
 def test_a_problem_that_is_solved_at_once_ends_after_the_rough_rounds():

@@ -38,7 +38,7 @@ from .state import DescentState
 from .thinning import first_batch
 from .trimming import trimmed
 from .validation import Round, Validation
-from .widening import crawls
+from .widening import Gains, crawls
 from .workshop import Workshop
 
 WILD = 3.0  # times the loss's size: once SOAP makes it this much worse than at the start, Adam takes over again
@@ -325,7 +325,7 @@ class Descent:
             round_ = Round(effort, self.search_state.hard, may_end, automatic and last, state.sure_gain)
             judgement = self.validation.judge_round(state.best, policy, state.start_loss, round_)
         state.crawling = crawls(state.sure_gain, judgement.sure_gain)
-        state.levelled_off, state.sure_gain = judgement.levelled_off, judgement.sure_gain
+        state.levelled_off, state.sure_gain, state.far = judgement.levelled_off, judgement.sure_gain, judgement.far
         if automatic and span.stop == schedule.rough_end:
             state.noisy = judgement.noisy
         state.travel = sum(self._rate(iteration, span) for iteration in span)
@@ -364,8 +364,8 @@ class Descent:
     def _next_round(self) -> None:
         iteration, rough_end = self.state.iteration, self.schedule.rough_end
         if iteration >= rough_end and self.search_state.adapts and not self.searching:
-            gaining = iteration > rough_end or self.state.levelled_off is False
-            self._make(partial(self.search.adapt, gaining=gaining, crawling=self.state.crawling))
+            lasting = iteration > rough_end or self.state.levelled_off is False or self.search_state.hard
+            self._make(partial(self.search.adapt, gains=Gains(lasting, self.state.crawling, self.state.far)))
             if self._settled_early:
                 self._end()
                 return

@@ -29,7 +29,7 @@ from .growth import grown, next_steps, over_steps, with_clock
 from .imitation import LESSONS, has_learned, scaled_for, taught
 from .scouts import Orders, Scouts
 from .smoothing import Softness
-from .widening import is_linear, widened
+from .widening import Gains, needed_units, widened
 from .workshop import Workshop
 
 log = logging.getLogger("sddenet")
@@ -48,6 +48,7 @@ RIVAL_LESSONS, RIVAL_GROWTH = 2, 1.3
 RESTARTS, RESTART_LEGS = 3, (100, 150, 250)  # where there are jumps; without a race, there is one
 PROMISING = 0.02  # of the stake: a scout's lead that earns a race
 RIDGE = 0.03  # of the same: how far a blend of two scouts is worse than both
+OUTCLASSED = 100.0  # times the same: scouts so far behind the network say nothing about the ground that it is on
 MATCH = 0.01  # of the same: two starts this close agree
 MOST_GAINS = 2**15  # in a scout's feedback; with more, a search without gradients finds nothing
 RARE = 0.02  # of the paths
@@ -216,7 +217,7 @@ class Search:
         loss, scouted = self.workshop.loss(best), self.workshop.loss(scouts.rule(found[0]))
         gain = _stake(min(loss, scouted), self.constant_loss)
         rivals = int(loss - scouted > PROMISING * gain and not self._is_wary(best, loss, gain))
-        if self._is_rugged(scouts, found, gain):
+        if scouted - loss < OUTCLASSED * gain and self._is_rugged(scouts, found, gain):
             rivals = FEWEST_RIVALS
         log.debug("The best scout: %.6g against %.6g; %d rivals", scouted, loss, rivals)
         if rivals:  # who get lessons as well as a round
@@ -285,11 +286,11 @@ class Search:
             state, units=None if units == state.units else state.units
         )
 
-    def adapt(self, best: Policy, state: SearchState, softness: Softness, gaining: bool, crawling: bool) -> Move:
+    def adapt(self, best: Policy, state: SearchState, softness: Softness, gains: Gains) -> Move:
         """Between rounds: widen a network that needs it, and try without feedback if its paths are chaotic."""
         workshop = replace(self.workshop, softness=softness)
-        if state.units is not None and (gaining or state.hard) and (crawling or not is_linear(workshop.pilot, best)):
-            best, state = self._widened(best, state, state.units)
+        if state.units is not None:
+            best, state = self._widened(best, state, needed_units(workshop.pilot, best, state.units, gains))
         if state.compared or not is_chaotic(workshop, best):
             return Move(best, state, softness)
         best, feedback = compared(workshop, best)

@@ -27,6 +27,7 @@ class DescentState:
     levelled_off: bool | None = None
     sure_gain: float = 0.0  # the latest round's, less its error
     crawling: bool = False  # whether that fell only a little from the one before
+    far: bool = False  # whether it was large
     noisy: bool = False  # whether the last rough round's gain was lost in the noise
     done: bool = False
     widened: bool = False  # whether float32 gave way to float64

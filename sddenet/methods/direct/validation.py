@@ -29,6 +29,7 @@ CURVE_PATHS, PRESET_CURVE_PATHS = 512, 256
 ROUND_PATHS, MOST_ROUND_PATHS = 2048, 2**17  # for judging a round, the first per SHORT_ROUND iterations
 RETRIAL = 4  # times the paths
 CLEAR = 3.0  # standard errors
+FAR = 0.2  # of the spread of the paths' losses
 NORMAL_RANGE = 3.3  # standard deviations between the quantiles at 5% and 95%
 # Shares of the gain so far or of the loss, whichever is less. A thousand more iterations must promise the first, or on
 # a problem that has proved hard, the second. A run at its longest has levelled off if a round promises under the third.
@@ -42,6 +43,7 @@ class Judgement(NamedTuple):
     worse: bool  # significantly, than the best round before
     sure_gain: float = 0.0  # the gain less its error
     noisy: bool = False  # whether its error matters, and its gain is not clearly beyond that
+    far: bool = False  # whether its gain was so large that the policy must still be far from the best
 
 
 class Round(NamedTuple):
@@ -112,11 +114,12 @@ class Validation:
             worse, least = gain < -2 * error, _least_promise(losses, tilts, start_loss, round_)
             promise = -gain if worse else promise_of(gain, error, round_)
             noisy = error > least and gain < CLEAR * error
+            far = gain > FAR * spread_of(losses, start_loss)
             if promise + error / 2 <= least:  # a large error means that the policy is still moving
-                return Judgement(True, worse, gain - error, noisy)
+                return Judgement(True, worse, gain - error, noisy, far)
             if not round_.may_end or promise - error / 2 > least or error / 2 > least * RETRIAL**0.5:
                 break
-        return Judgement(False if gain > 2 * error else None, worse, gain - error, noisy)
+        return Judgement(False if gain > 2 * error else None, worse, gain - error, noisy, far)
 
     def judge_curve(self, points: Sequence[CurvePoint], engine: Engine) -> Judgement:
         """A preset ends on its last weights, and its curve says whether it was still gaining."""

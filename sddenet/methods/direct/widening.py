@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 from dataclasses import replace
+from typing import NamedTuple
 
 import numpy as np
 
 from sddenet.methods.pilot import Pilot
+from sddenet.policies.networks.base import FEWEST_UNITS
 from sddenet.policies.networks.layout import Layout
 from sddenet.policies.policy import Policy
 from sddenet.support.checks import Array
@@ -15,6 +17,14 @@ FIRST_UNITS = 8  # a step with them takes half as long as with 16
 LINEAR = 1e-3  # of the controls' variance: at most this much is left by a linear fit at each step
 PATHS_EACH = 2  # that such a fit needs for each of its gains
 CRAWL = 3.0  # a network with enough units has its rounds' gains fall by more than this factor
+
+
+class Gains(NamedTuple):
+    """What the rounds so far say."""
+
+    lasting: bool  # there is more to gain
+    crawling: bool
+    far: bool  # the latest was large
 
 
 def crawls(earlier_gain: float, gain: float) -> bool:
@@ -31,6 +41,15 @@ def is_linear(pilot: Pilot, policy: Policy) -> bool:
     left = controls - seen @ (np.linalg.pinv(seen, 1e-6) @ controls)
     unexplained = np.sum(left**2, axis=(0, 1)) * len(paths.u) / (len(paths.u) - gains)
     return bool(np.mean(unexplained / np.sum(controls**2, axis=(0, 1))) < LINEAR)
+
+
+def needed_units(pilot: Pilot, policy: Policy, most: int, gains: Gains) -> int:
+    """At least. While a policy is far from the best, its being linear says little about the best one."""
+    if not gains.lasting:
+        return FIRST_UNITS
+    if gains.crawling or not is_linear(pilot, policy):
+        return most
+    return FEWEST_UNITS if gains.far else FIRST_UNITS
 
 
 def _rows_in(narrow: Layout, wide: Layout) -> Array:
